@@ -1,0 +1,10 @@
+"""The exception that commands show as one line instead of a traceback."""
+
+
+class FoldNetError(RuntimeError):
+    """A problem that the user can put right. The message names the cause and the way out."""
+
+
+def brief(error: BaseException) -> str:
+    """The first line of a library's exception, to quote in a message of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

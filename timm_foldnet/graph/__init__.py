@@ -1,0 +1,1 @@
+"""Wiring and the measures of its graph."""

@@ -1,0 +1,1 @@
+"""The FoldNet model and its place in timm."""

@@ -1,0 +1,174 @@
+"""FoldNet: an isotropic convolutional network whose skip connections fold into several streams."""
+
+from typing import Any
+
+import torch
+from timm.layers import DropPath, SelectAdaptivePool2d, calculate_drop_path_rates
+from timm.models._features import feature_take_indices
+from torch import Tensor, nn
+
+from timm_foldnet.graph.wiring import skip_sources, stream_indices
+from timm_foldnet.models.config import check_size, refresh_cfg
+from timm_foldnet.models.recompute import checkpointed, checkpointed_layers
+
+
+class Stem(nn.Module):
+    """Patch embedding. Its output is x_0."""
+
+    def __init__(self, in_chans: int, dim: int, patch_size: int, **factory: Any) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size, **factory)
+        self.act = nn.GELU()
+        self.norm = nn.BatchNorm2d(dim, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.act(self.conv(x)))
+
+
+class Layer(nn.Module):
+    """One transformation F and the sum that follows it."""
+
+    def __init__(self, dim: int, kernel_size: int, stream: int, drop_path: float, **factory: Any) -> None:
+        super().__init__()
+        self.stream = stream
+        self.depthwise = nn.Conv2d(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim, **factory)
+        self.act1 = nn.GELU()
+        self.norm1 = nn.BatchNorm2d(dim, **factory)
+        self.pointwise = nn.Conv2d(dim, dim, 1, **factory)
+        self.act2 = nn.GELU()
+        self.norm2 = nn.BatchNorm2d(dim, **factory)
+        self.drop_path = DropPath(drop_path)
+
+    def mix(self, x: Tensor) -> Tensor:
+        x = self.norm1(self.act1(self.depthwise(x)))
+        return self.norm2(self.act2(self.pointwise(x)))
+
+    def transform(self, x: Tensor) -> Tensor:
+        return self.drop_path(self.mix(x))
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        return self.transform(x) + skip  # Equation 2: x_l = F_l(x_{l-1}) + x_skip(l)
+
+
+class FoldNet(nn.Module):
+    """FoldNet with folding length `fold` (d), width `dim` (h) and `depth` (n) layers."""
+
+    def __init__(
+        self,
+        fold: int = 2,
+        dim: int = 64,
+        depth: int = 16,
+        kernel_size: int = 5,
+        patch_size: int = 2,
+        in_chans: int = 3,
+        num_classes: int = 1000,
+        global_pool: str = "avg",
+        drop_rate: float = 0.0,
+        drop_path_rate: float = 0.0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_size(fold, dim, depth, kernel_size, patch_size, in_chans, num_classes)
+        factory = {"device": device, "dtype": dtype}
+        self.fold = fold
+        self.kernel_size = kernel_size
+        self.patch_size = patch_size
+        self.in_chans = in_chans
+        self.num_features = dim
+        self.grad_checkpointing = False
+        self.skips = skip_sources(fold, depth)
+
+        self.stem = Stem(in_chans, dim, patch_size, **factory)
+        rates = calculate_drop_path_rates(drop_path_rate, depth)
+        self.blocks = nn.ModuleList(
+            Layer(dim, kernel_size, stream, rate, **factory)
+            for stream, rate in zip(stream_indices(self.skips), rates, strict=True)
+        )
+        self.feature_info = [{"num_chs": dim, "reduction": patch_size, "module": f"blocks.{i}"} for i in range(depth)]
+        self.head_drop = nn.Dropout(drop_rate)
+        self.reset_classifier(num_classes, global_pool)
+
+    def forward_features(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript drops the branch only in this form)
+            if self.grad_checkpointing and torch.is_grad_enabled():
+                return checkpointed_layers(self, checkpointed(self.stem, x))
+        x = self.stem(x)
+        streams = [x] * self.fold
+        for layer in self.blocks:
+            x = layer(x, streams[layer.stream])
+            streams[layer.stream] = x
+        return x
+
+    def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
+        x = self.head_drop(self.global_pool(x))
+        return x if pre_logits else self.head(x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(x))
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """x_l for the chosen layers: the last `indices` if an int, all if None. There is no final norm to apply."""
+        if output_fmt != "NCHW":
+            raise ValueError("output_fmt must be NCHW")
+        take, last = feature_take_indices(len(self.blocks), indices)
+        x = self.stem(x)
+        streams = [x] * self.fold
+        intermediates = []
+        for i, layer in enumerate(self.blocks):
+            if i <= last or not stop_early:
+                if self.grad_checkpointing and not torch.jit.is_scripting():
+                    x = checkpointed(layer, x, streams[layer.stream])
+                else:
+                    x = layer(x, streams[layer.stream])
+                streams[layer.stream] = x
+                if i in take:
+                    intermediates.append(x)
+        if intermediates_only:
+            return intermediates
+        return x, intermediates
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        """Remove the layers that the chosen intermediates do not need."""
+        take, last = feature_take_indices(len(self.blocks), indices)
+        del self.blocks[last + 1 :], self.skips[last + 1 :], self.feature_info[last + 1 :]
+        if prune_head:
+            self.reset_classifier(0, "")
+        refresh_cfg(self)
+        return take
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        if global_pool is not None:
+            self.global_pool = SelectAdaptivePool2d(pool_type=global_pool, flatten=bool(global_pool))
+        self.num_classes = num_classes
+        self.head_hidden_size = self.num_features * self.global_pool.feat_mult()
+        like = self.stem.conv.weight
+        self.head: nn.Module = nn.Identity()
+        if num_classes > 0:
+            self.head = nn.Linear(self.head_hidden_size, num_classes, device=like.device, dtype=like.dtype)
+        self.global_pool.train(self.training)
+        self.head.train(self.training)
+        refresh_cfg(self, new_head=True)
+
+    @torch.jit.ignore
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    @torch.jit.ignore
+    def group_matcher(self, coarse: bool = False) -> dict[str, str]:
+        return {"stem": r"^stem", "blocks": r"^blocks\.(\d+)"}
+
+    @torch.jit.ignore
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        """Recompute activations in the backward pass. For fold >= 2, training memory then does not grow with depth."""
+        self.grad_checkpointing = enable

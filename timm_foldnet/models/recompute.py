@@ -1,0 +1,159 @@
+"""Gradient checkpointing: reversible for fold >= 2, ordinary otherwise.
+
+A layer adds F(x) to a stream that it does not read, so the backward pass can subtract F(x) again and
+needs no stored activations. Floating-point sums do not undo exactly, and under autocast the error
+compounds from layer to layer. So the streams are float32 and every term is a multiple of GRID: sums
+below LIMIT are then exact, and the rebuilt streams are bit-identical to the ones in the forward pass.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
+
+from timm_foldnet.errors import FoldNetError
+
+GRID = 2.0**-12
+LIMIT = 2**24 * GRID
+INEXACT = (
+    f"reversible checkpointing could not rebuild the activations exactly: a stream passed {LIMIT:.0f}, or a layer "
+    "changed between the forward and backward pass. Lower the learning rate, or call set_grad_checkpointing(False)"
+)
+
+
+@contextmanager
+def kept_statistics(module: nn.Module) -> Iterator[None]:
+    """Let `module` run a second time without moving its BatchNorm statistics a second time."""
+    originals = [(part, dict(part._buffers)) for part in module.modules() if part._buffers]
+    for part, buffers in originals:
+        part._buffers.update({name: value.clone() for name, value in buffers.items() if value is not None})
+    try:
+        yield
+    finally:
+        for part, buffers in originals:
+            part._buffers.update(buffers)
+
+
+def checkpointed(module: nn.Module, *inputs: Tensor) -> Tensor:
+    """Ordinary checkpointing of one module."""
+    if torch.compiler.is_compiling():  # a compiled graph recomputes values, not side effects
+        return checkpoint(module, *inputs, use_reentrant=False)
+    return checkpoint(module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), kept_statistics(module)))
+
+
+def checkpointed_layers(model: Any, x: Tensor) -> Tensor:
+    """x_n from x_0, keeping as little as the model's wiring allows."""
+    # In eval mode the outputs must equal the plain ones, and rounding to GRID would move them slightly.
+    reversible = model.fold > 1 and model.training and not torch.compiler.is_compiling()
+    tape = Tape(model, x) if reversible else None
+    streams = [x] * model.fold
+    for index, layer in enumerate(model.blocks):
+        skip = streams[layer.stream]
+        x = _Step.apply(tape, index, x, skip, *layer.parameters()) if tape else checkpointed(layer, x, skip)
+        streams[layer.stream] = x
+    return tape.finish(x) if tape else x
+
+
+def _steps(x: Tensor) -> Tensor:
+    """`x` as a whole number of GRID steps, in at least float32."""
+    return x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True).mul_(1 / GRID).round_()
+
+
+class Tape:
+    """The streams of one forward pass, which can be wound to any layer."""
+
+    def __init__(self, model: Any, x: Tensor) -> None:
+        self.layers = list(model.blocks)
+        self.dtype = x.dtype
+        self.device = x.device.type
+        self.autocast = torch.get_autocast_dtype(self.device), torch.is_autocast_enabled(self.device)
+        # One more stream than is written stays at x_0, for the first layer to read on the way back.
+        self.streams = [_steps(x).mul_(GRID)] * min(model.fold, len(self.layers) + 1)
+        self.random_states: list[Any] = []
+        self.position = 0
+        self.finite: Tensor | None = None
+
+    def finish(self, x: Tensor) -> Tensor:
+        self.finite = x.detach().sum().isfinite()
+        return x.to(self.dtype)
+
+    def advance(self) -> Tensor:
+        """Run the next layer."""
+        index = self.position
+        if index == len(self.random_states):
+            self.random_states.append((torch.get_rng_state(), *get_device_states(self.streams[0])))
+        self.position += 1
+        return self._add(index, self._transform(index)[1].detach(), GRID)
+
+    def rewind(self, index: int, grad: Tensor, wanted: tuple[bool, ...]) -> list[Tensor | None]:
+        """Undo layer `index`, and return the wanted gradients of its input and parameters."""
+        while self.position <= index:  # a second backward pass through a retained graph
+            with self._replaying(self.position):
+                self.advance()
+        while self.position > index + 1:  # layers whose gradients nobody asked for
+            self.rewind(self.position - 1, grad, ())
+        with self._replaying(index):
+            x, out = self._transform(index)
+            self._add(index, out, -GRID)
+            self.position = index
+            inputs = [tensor for tensor, want in zip((x, *self.layers[index].parameters()), wanted, strict=False) if want]
+            edge, dtype = torch.autograd.graph.get_gradient_edge(out), out.dtype
+            del out  # the gradient needs only its graph
+            found = iter(torch.autograd.grad([edge], inputs, [grad.to(dtype)]) if inputs else ())
+        if index == 0:
+            self._verify()
+        return [next(found) if want else None for want in wanted]
+
+    def _transform(self, index: int) -> tuple[Tensor, Tensor]:
+        # Gradients are on in both directions, so that both take the same kernels and get the same bits.
+        x = self.streams[self.layers[index - 1].stream if index else -1].detach().requires_grad_()
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            return x, self.layers[index].transform(x.to(self.dtype))
+
+    def _add(self, index: int, out: Tensor, step: float) -> Tensor:
+        stream, steps = self.layers[index].stream, _steps(out)
+        self.streams[stream] = torch.add(self.streams[stream], steps, alpha=step, out=steps)
+        return steps.detach()
+
+    @contextmanager
+    def _replaying(self, index: int) -> Iterator[None]:
+        cpu_state, devices, device_states = self.random_states[index]
+        with (
+            torch.random.fork_rng(devices, device_type=self.device if devices else "cpu"),
+            torch.autocast(self.device, *self.autocast),
+            kept_statistics(self.layers[index]),
+        ):
+            torch.set_rng_state(cpu_state)
+            if devices:
+                set_device_states(devices, device_states, device_type=self.device)
+            yield
+
+    def _verify(self) -> None:
+        """All streams began as x_0, so any error on the way back leaves them different from each other."""
+        assert self.finite is not None
+        same = torch.stack([(stream == self.streams[0]).all() for stream in self.streams[1:]]).all()
+        exact = same | ~self.finite  # an overflow already shows in the loss
+        if self.device == "cuda":
+            torch._assert_async(exact, INEXACT)  # no host synchronisation
+        elif not exact:
+            raise FoldNetError(INEXACT)
+
+
+class _Step(torch.autograd.Function):
+    """One layer as a node of the graph that stores nothing. The values come from the tape."""
+
+    @staticmethod
+    def forward(ctx: Any, tape: Tape, index: int, x: Tensor, skip: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.tape, ctx.index = tape, index
+        return tape.advance()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _, _, want_x, _, *want_parameters = ctx.needs_input_grad
+        grad_x, *grad_parameters = ctx.tape.rewind(ctx.index, grad, (want_x, *want_parameters))
+        return None, None, grad_x, grad, *grad_parameters

@@ -1,0 +1,89 @@
+"""Registration with timm: the paper's configurations, the shipped weights, and any other name on request."""
+
+import dataclasses
+from typing import Any
+
+from timm.models import DefaultCfg, build_model_with_cfg, generate_default_cfgs, is_model, register_model
+from timm.models._builder import resolve_pretrained_cfg
+from torch import nn
+
+from timm_foldnet.graph.wiring import skip_sources
+from timm_foldnet.models import weights
+from timm_foldnet.models.config import FoldNetCfg, check_size, parse_name, refresh_cfg, wiring_incoherence
+from timm_foldnet.models.foldnet import FoldNet
+
+TABLE_1_DEPTHS = {
+    1: (16, 24, 32, 40, 48),
+    2: (16, 24, 32, 40, 48),
+    3: (16, 18, 24, 26, 32, 34, 48),
+    4: (15, 21, 27, 33, 39, 45, 48),
+}
+PAPER_MODELS = sorted(
+    {f"foldnet{d}_h{h}_n{n}" for d, depths in TABLE_1_DEPTHS.items() for h in (64, 256) for n in depths}
+    | {f"foldnet{d}_{size}" for d in TABLE_1_DEPTHS for size in ("h256_n32", "h640_n60")}
+)
+
+# timm's register_model reads this attribute of the entrypoint's module.
+default_cfgs: dict[str, DefaultCfg] = {}
+
+
+def register(name: str) -> None:
+    """Make `foldnet{d}_h{h}_n{n}` known to timm. Registering a name again does nothing."""
+    size = parse_name(name)
+    if size is None:
+        raise ValueError(f"{name!r} is not of the form foldnet{{d}}_h{{h}}_n{{n}}, such as foldnet2_h64_n16")
+    if is_model(name):
+        return
+    check_size(**size)
+    base = FoldNetCfg(
+        input_size=(3, 32, 32),
+        pool_size=(16, 16),
+        crop_pct=1.0,
+        first_conv="stem.conv",
+        classifier="head",
+        license="apache-2.0",
+        incoherence=wiring_incoherence(tuple(skip_sources(size["fold"], size["depth"]))),
+    )
+    tagged = {f"{name}.{tag}": dataclasses.replace(base, **fields) for tag, fields in weights.tags(name).items()}
+    default_cfgs.update(generate_default_cfgs(tagged or {name: base}))
+
+    def entrypoint(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+        return _create(name, pretrained, **{**size, **kwargs})
+
+    entrypoint.__name__ = name
+    register_model(entrypoint)
+
+
+def _create(
+    name: str,
+    pretrained: bool,
+    pretrained_cfg: Any = None,
+    pretrained_cfg_overlay: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> nn.Module:
+    if isinstance(pretrained_cfg, dict):  # from the Hub or a folder; timm's own class would reject `incoherence`
+        pretrained_cfg = FoldNetCfg(**pretrained_cfg)
+    cfg = resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay)
+    if pretrained:
+        weights.check_source(name, cfg)
+    depth = kwargs["depth"]
+    quarters = sorted({-(-depth * quarter // 4) - 1 for quarter in (1, 2, 3, 4)}) if isinstance(depth, int) else []
+    model = build_model_with_cfg(
+        FoldNet,
+        name,
+        pretrained,
+        pretrained_cfg=cfg,  # type: ignore[arg-type]
+        pretrained_filter_fn=weights.fitted,
+        feature_cfg={"out_indices": tuple(quarters), "feature_cls": "getter"},
+        **kwargs,
+    )
+    if isinstance(model, FoldNet):
+        refresh_cfg(model, new_head=model.num_classes != cfg.num_classes)
+    else:  # timm gave the feature extractor a config of its own
+        skips = next((m.skips for m in model.modules() if isinstance(m, FoldNet)), skip_sources(kwargs["fold"], depth))
+        model.pretrained_cfg["incoherence"] = wiring_incoherence(tuple(skips))
+    return model
+
+
+for _name in {*PAPER_MODELS, *weights.architectures()}:
+    register(_name)
