@@ -104,12 +104,12 @@ class FastLayer(Layer):
 
 
 class FastPool(nn.AdaptiveAvgPool2d):
-    """The global average, with a gradient that is channels-last already."""
+    """The global average, without the full-size copies that `mean` makes in both directions. float16 would overflow."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _eager(input) or input.dim() != 4:
+        if not (_eager(input) and input.is_cpu and input.dim() == 4) or input.dtype == torch.float16:
             return super().forward(input)
-        return input.permute(0, 2, 3, 1).mean((1, 2))[:, :, None, None]
+        return input.sum((2, 3), keepdim=True) / (input.shape[2] * input.shape[3])
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _plain(self, nn.AdaptiveAvgPool2d)

@@ -1,0 +1,8 @@
+"""The same as `foldnet eval`, as a script for `python`."""
+
+import sys
+
+from timm_foldnet.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["eval", *sys.argv[1:]]))

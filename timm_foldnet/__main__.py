@@ -1,0 +1,5 @@
+import sys
+
+from timm_foldnet.cli import main
+
+sys.exit(main())

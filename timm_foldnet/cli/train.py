@@ -1,0 +1,76 @@
+"""Train or fine-tune a model. With no arguments, a short run on handwritten digits."""
+
+import argparse
+import shlex
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from timm.utils import ParseKwargs
+
+from timm_foldnet.cli import arguments
+from timm_foldnet.training.options import Options
+from timm_foldnet.training.recipes import RECIPES, Recipe, flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    switch = argparse.BooleanOptionalAction
+    add = parser.add_argument
+    add("--model", help="a timm name, a folder or hf-hub:OWNER/REPO (default: foldnet2_h64_n16)")
+    add("--data", "--data-dir", metavar="SOURCE", help=f"{arguments.DATA_HELP} (default: digits)")
+    add("--recipe", choices=RECIPES, help="default: fast, or finetune with trained weights")
+    add("--pretrained", action="store_true", help="start from the model's trained weights")
+    add("--seed", type=arguments.whole, metavar="N", help="default: 42")
+    add("--output", type=Path, metavar="DIR", help="the run folder; the same command resumes it (default: in runs/)")
+    add("--time-limit", type=arguments.seconds, metavar="9m", help="save and stop after this long")
+
+    group = parser.add_argument_group("model and data")
+    add = group.add_argument
+    add("--model-kwargs", nargs="+", action=ParseKwargs, metavar="KEY=VALUE", help="for timm.create_model")
+    add("--img-size", type=arguments.positive, metavar="N", help="default: the weights' own, else the images'")
+    add("--in-chans", type=int, choices=(1, 3), help="1 for greyscale")
+    add("--holdout", type=arguments.share, metavar="0.1", help="evaluate on this share of the training images")
+    arguments.add_columns(group)
+
+    group = parser.add_argument_group("recipe", "Each overrides the chosen recipe. Defaults shown are those of fast.")
+    for option in fields(Recipe):
+        kind: dict[str, Any] = {"type": option.type, "metavar": "N" if option.type is int else "X"}
+        if option.type is bool:
+            kind = {"action": switch}
+        elif option.type is str:
+            kind = {"choices": option.metadata["choices"] or None}
+        short = ["-b"] if option.name == "batch_size" else []
+        group.add_argument(*short, flag(option.name), help=f"{option.metadata['help']} ({option.default})", **kind)
+
+    group = parser.add_argument_group("execution", "These may change when a run resumes.")
+    add = group.add_argument
+    add("--amp-dtype", choices=("auto", *arguments.PRECISIONS), help="default: bfloat16 where the hardware has it")
+    add("--grad-checkpointing", action=switch, help="default: when the batch would not fit")
+    add("--stream", action=switch, help="decode images as they are needed (default: for large sets)")
+    add("-j", "--workers", type=arguments.whole, metavar="N", help="processes that decode or RandAugment")
+    add("--checkpoint-interval", type=arguments.seconds, metavar="2m", help="time between saves within an epoch")
+    add("--log-with", nargs="+", metavar="TRACKER", help="Accelerate trackers, such as tensorboard")
+    arguments.add_speed(group)
+
+
+def options_from(args: argparse.Namespace) -> Options:
+    def given(kind: Any) -> dict[str, Any]:
+        return {f.name: value for f in fields(kind) if (value := getattr(args, f.name, None)) is not None}
+
+    return Options(**given(Options), overrides=given(Recipe), command=shlex.join(["foldnet", *args.argv]))
+
+
+def run(args: argparse.Namespace) -> int:
+    from timm_foldnet.training.run import train
+
+    outcome = train(options_from(args))
+    if outcome.is_main_process and not outcome.finished:
+        print(f"Saved at step {outcome.step} of {outcome.steps}. Run the same command to continue.")
+    elif outcome.is_main_process:
+        last = outcome.history[-1]
+        print(f"Finished: top-1 {last['eval_top1']:.2f}% on {last['eval_samples']:,} {outcome.split} images.")
+        print(f"The model is in {outcome.folder}")
+        if args.data is None:
+            print("\nNext, a real dataset:\n  accelerate launch train.py --model foldnet2_h64_n16 --data cifar10")
+            print("Outside the checkout, foldnet train takes the same arguments.")
+    return 128 + outcome.signal if outcome.signal and not outcome.finished else 0

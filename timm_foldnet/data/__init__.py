@@ -1,0 +1,1 @@
+"""Datasets: sources, the decoded cache, augmentation and batches."""

@@ -1,0 +1,91 @@
+"""What every source of data becomes: named classes, and splits of labelled images that are read on demand."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from timm_foldnet.errors import FoldNetError
+
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    labels: np.ndarray  # indices into the dataset's classes
+    image: Callable[[int], Image.Image]
+    fingerprint: str  # changes when the images may have changed
+    pixels: np.ndarray | None = None  # every image as uint8 (image, height, width, channel), if decoded already
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    classes: list[str]
+    splits: dict[str, Split]  # by "train", "val" and "test"
+    mirror: bool = True  # whether a mirrored image is still of its class
+
+    def split(self, name: str) -> Split:
+        found = self.splits.get(split_name(name) or name)
+        if found is None:
+            raise FoldNetError(f"{self.name} has no labelled {name} split. It has: {', '.join(self.splits)}")
+        return found
+
+
+@dataclass(frozen=True)
+class _ArrayImages:
+    pixels: np.ndarray
+
+    def __call__(self, index: int) -> Image.Image:
+        pixels = self.pixels[index]
+        return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
+
+
+def array_split(pixels: np.ndarray, labels: np.ndarray, fingerprint: str | None = None) -> Split:
+    fingerprint = fingerprint or hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()
+    return Split(labels.astype(np.int64), _ArrayImages(pixels), fingerprint, pixels)
+
+
+def split_name(name: str) -> str | None:
+    """ "train", "val" or "test" for the usual spellings of those."""
+    return _SPLIT_NAMES.get(name.lower())
+
+
+def ordered(names: Iterable[str]) -> list[str]:
+    """Distinct names in natural order: 1, 2, 10."""
+
+    def key(name: str) -> tuple[list[str | int], str]:
+        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name.lower()))], name
+
+    return sorted(set(names), key=key)
+
+
+def indices(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+    position = {name: i for i, name in enumerate(classes)}
+    return np.fromiter((position[name] for name in names), np.int64, len(names))
+
+
+def file_fingerprint(paths: Iterable[str | Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        status = Path(path).stat()
+        digest.update(repr((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return digest.hexdigest()
+
+
+def hold_out(labels: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Indices to train on and to hold out: the same share of each class, and the same images for every seed."""
+    order = np.random.default_rng(0).permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    held = np.zeros(len(labels), bool)
+    for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        held[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = True
+    return np.flatnonzero(~held), np.flatnonzero(held)

@@ -1,0 +1,83 @@
+"""Image folders: one folder a class, with or without split folders above them, and Tiny ImageNet's layout."""
+
+import os
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from timm_foldnet.data.dataset import Dataset, Split, file_fingerprint, indices, ordered, split_name
+from timm_foldnet.data.images import SUFFIXES, read_image
+from timm_foldnet.errors import FoldNetError
+
+
+@dataclass(frozen=True)
+class _FileImages:
+    paths: list[str]
+
+    def __call__(self, index: int) -> Image.Image:
+        return read_image(self.paths[index], self.paths[index])
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not is_clutter(entry.name))
+
+
+def image_files(folder: Path) -> list[str]:
+    """Every image below `folder`, in a fixed order."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not is_clutter(name)]
+        wanted = (name for name in names if name[name.rfind(".") :].lower() in SUFFIXES and not is_clutter(name))
+        found += [f"{parent}{os.sep}{name}" for name in wanted]
+    return sorted(found)
+
+
+def open_folder(root: Path) -> Dataset:
+    folders = subfolders(root)
+    roots: dict[str, Path] = {}
+    for folder in folders:
+        if (name := split_name(folder.name)) and roots.setdefault(name, folder) != folder:
+            raise FoldNetError(f"{roots[name]} and {folder} are both the {name} split. Rename or merge one")
+    if not roots and len(folders) == 1 and any(split_name(f.name) for f in subfolders(folders[0])):
+        return open_folder(folders[0])  # the folder that an archive unpacks to
+    if roots and "train" not in roots and len(folders) > len(roots):
+        raise FoldNetError(f"{root} mixes class folders with {next(iter(roots.values())).name}/. Move them into train/")
+    listed = {name: _labelled(folder, name) for name, folder in (roots or {"train": root}).items()}
+    listed = {name: files for name, files in listed.items() if files}
+    if not listed:
+        raise FoldNetError(f"{root} has no images in class folders. Lay them out as {root / 'CLASS' / 'IMAGE.jpg'}")
+    classes = ordered(label for files in listed.values() for label in files.values())
+    splits = {
+        name: Split(indices(list(files.values()), classes), _FileImages(list(files)), file_fingerprint(files))
+        for name, files in listed.items()
+    }
+    return Dataset(root.name, classes, splits)
+
+
+def _labelled(folder: Path, split: str) -> dict[str, str]:
+    """The class of each image file. Empty for a split with no labels."""
+    annotations = folder / "val_annotations.txt"
+    classes = subfolders(folder)
+    if split != "train" and [child.name for child in classes] == ["images"]:
+        return _annotated(annotations, folder / "images") if annotations.is_file() else {}
+    # macOS stores accents decomposed, so the same class can be spelled two ways.
+    files = {path: unicodedata.normalize("NFC", child.name) for child in classes for path in image_files(child)}
+    loose = [path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and not is_clutter(path.name)]
+    if files and (loose := [path for path in loose if path.is_file()]):
+        raise FoldNetError(f"{min(loose)} is in no class folder. Move it into one, or out of the dataset")
+    return files
+
+
+def _annotated(annotations: Path, images: Path) -> dict[str, str]:
+    rows = (line.split() for line in annotations.read_text(encoding="utf-8-sig").splitlines())
+    labels = {row[0]: row[1] for row in rows if len(row) > 1}
+    files = image_files(images)
+    if unmatched := labels.keys() ^ {Path(path).name for path in files}:
+        raise FoldNetError(f"{min(unmatched)} is in only one of {annotations} and {images}. Unpack the dataset again")
+    return {path: labels[Path(path).name] for path in files}

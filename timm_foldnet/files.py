@@ -1,0 +1,55 @@
+"""Writing files so that a reader, or a crash, sees the old content or the new and never a part."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from timm_foldnet.errors import FoldNetError, brief
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` if the block succeeds."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    try:
+        with replacing(path) as partial:
+            partial.write_bytes(content)
+    except OSError as error:
+        raise FoldNetError(f"cannot write {path}: {error.strerror}. Check its space and permissions") from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def read_json(path: Path, version: int | None = None) -> dict[str, Any]:
+    """A JSON object. With `version`, it must be one of our files in that format version."""
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise FoldNetError(f"{path} is damaged ({brief(error)}). Restore it from a copy") from error
+    if not isinstance(value, dict):
+        raise FoldNetError(f"{path} is damaged (it holds no JSON object). Restore it from a copy")
+    if version is not None:
+        check_version(path, value.get("format_version"), version)
+    return value
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if found != known:
+        raise FoldNetError(f"{path} has format version {found}, and this release reads {known}. Upgrade timm-foldnet")

@@ -1,0 +1,101 @@
+"""Any timm model to and from a folder in the layout of a Hub repo."""
+
+import difflib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import timm
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.models._hub import load_model_config_from_hf, load_model_config_from_path, save_config_for_hf
+
+from timm_foldnet.errors import FoldNetError, brief
+from timm_foldnet.files import check_version, read_json, write_bytes, write_json
+from timm_foldnet.models.config import model_args, parse_name
+from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.registry import register
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def timm_name(source: str) -> str:
+    """A name, folder or `hf-hub:` repo as timm's factory wants it."""
+    path = Path(source.removeprefix("local-dir:")).expanduser()
+    if (path / CONFIG).is_file():
+        return f"local-dir:{path.resolve()}"
+    if not source.startswith("hf-hub:") and (source.startswith("local-dir:") or path.name != source):
+        raise FoldNetError(f"no {CONFIG} in {path}. Give a run folder, a model name, or hf-hub:OWNER/REPO")
+    return source
+
+
+def has_own_weights(source: str) -> bool:
+    return ":" in timm_name(source)
+
+
+def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
+    """`timm.create_model` for a name, folder or Hub repo, with any FoldNet size known and errors in one line."""
+    name = timm_name(source)
+    scheme, _, place = name.rpartition(":") if ":" not in name else name.partition(":")
+    try:
+        architecture = name.partition(".")[0]
+        if scheme == "local-dir":
+            config = read_json(Path(place) / CONFIG)
+            check_version(Path(place) / CONFIG, config.get("foldnet_format_version", FORMAT_VERSION), FORMAT_VERSION)
+            if pretrained and not (Path(place) / WEIGHTS).is_file():
+                raise FoldNetError(f"{place} has no {WEIGHTS}. Copy the whole folder, or finish its training")
+        if scheme:
+            architecture = (load_model_config_from_path if scheme == "local-dir" else load_model_config_from_hf)(place)[1]
+        if parse_name(architecture):
+            register(architecture)
+        if not timm.is_model(architecture):
+            close = difflib.get_close_matches(architecture, timm.list_models(), 1)
+            hint = f"Did you mean {close[0]}?" if close else "Give a timm name such as foldnet2_h64_n16, or a folder"
+            raise FoldNetError(f"unknown model {architecture!r}. {hint}")
+        return timm.create_model(name, pretrained=pretrained, **kwargs)
+    except FoldNetError:
+        raise
+    except SafetensorError as error:
+        raise FoldNetError(f"the weights of {source} are damaged ({brief(error)}). Get a new copy") from error
+    except (ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
+        raise FoldNetError(f"cannot build {source}: {brief(error)}. Check its name, config and arguments") from error
+    except Exception as error:  # the Hub's clients raise many unrelated types
+        raise FoldNetError(
+            f"cannot fetch {source}: {brief(error)}. Check the name and the network, or give a local folder"
+        ) from error
+
+
+def label_names(model: Any) -> list[str] | None:
+    names = model.pretrained_cfg.get("label_names")
+    if isinstance(names, dict):
+        return [names.get(str(i), names.get(i, f"unnamed {i}")) for i in range(model.num_classes)]
+    if names is None and not isinstance(model, FoldNet) and (subset := infer_imagenet_subset(model)):
+        names = ImageNetInfo(subset).label_names()
+    return None if names is None else list(names)
+
+
+def save_model(model: Any, folder: Path, labels: list[str], preprocessing: Any, half: bool = False) -> None:
+    """Write config.json and model.safetensors, which `timm.create_model("local-dir:...")` loads."""
+    with TemporaryDirectory() as scratch:
+        path = Path(scratch) / CONFIG
+        save_config_for_hf(model, str(path), {"label_names": labels}, data_config=asdict(preprocessing))
+        config = json.loads(path.read_bytes())
+    nested = config["pretrained_cfg"]
+    for stale in ("label_names", "label_descriptions", "tag", "description"):
+        nested.pop(stale, None)
+    del config["model_args"]["num_classes"]  # transformers passes it too, and the two would collide
+    if isinstance(model, FoldNet):
+        config["model_args"] |= model_args(model)
+        config["incoherence"] = nested.pop("incoherence")  # timm rejects fields that it does not know in there
+        nested["pool_size"] = [side // model.patch_size for side in preprocessing.input_size[1:]]
+    state = {
+        key: value.to("cpu", torch.float16 if half and value.is_floating_point() else None, copy=True).contiguous()
+        for key, value in model.state_dict().items()
+    }
+    write_bytes(folder / WEIGHTS, save(state, {"format": "pt"}))
+    write_json(folder / CONFIG, {**config, "foldnet_format_version": FORMAT_VERSION})

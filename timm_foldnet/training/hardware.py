@@ -1,0 +1,112 @@
+"""Choices that depend on the machine: precision, threads, the fast path, and whether a batch fits."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import Accelerator
+from accelerate.utils import DistributedDataParallelKwargs
+
+from timm_foldnet.errors import FoldNetError
+from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.recompute import kept_statistics
+
+PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
+# Activations (images x positions x width x depth) that the plain model handles in the time that compiling takes.
+_BREAK_EVEN = {("cpu", True): 1e9, ("cpu", False): 2e9, ("cuda", True): 2e11, ("cuda", False): 1e12}
+
+
+def has_fast_bf16() -> bool:
+    if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported() and not torch.backends.mps.is_available()
+
+
+def choose_precision(asked: str) -> str:
+    """`auto` is the launcher's mixed precision if it has one, else bfloat16 where the hardware has it."""
+    launched = {short: name for name, short in PRECISIONS.items() if short != "no"}
+    default = "bfloat16" if has_fast_bf16() else "float32"
+    return launched.get(os.environ.get("ACCELERATE_MIXED_PRECISION", ""), default) if asked == "auto" else asked
+
+
+def start(precision: str, threads: int | None, trackers: list[str] | None = None, logs: Path | None = None) -> Accelerator:
+    # Each rank keeps its own BatchNorm statistics between evaluations, so that a step has one exchange.
+    handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+    try:
+        accelerator = Accelerator(
+            mixed_precision=PRECISIONS[precision], log_with=trackers or None, project_dir=logs, kwargs_handlers=handlers
+        )
+    except ValueError as error:
+        raise FoldNetError(str(error)) from error
+    if missing := set(trackers or ()) - {str(found) for found in accelerator.log_with}:
+        raise FoldNetError(f"the tracker {min(missing)} is not installed. Run pip install {min(missing)}")
+    if int(os.environ.get("WORLD_SIZE", 1)) != accelerator.num_processes:
+        raise FoldNetError("the processes did not join each other. On CPUs, set ACCELERATE_USE_CPU=true")
+    if accelerator.device.type == "cpu" and precision == "float16":  # Accelerate would run float32 and not say so
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+    if accelerator.device.type == "cpu" and threads is None and os.environ.get("OMP_NUM_THREADS") == "1":
+        # The launchers set one thread by default, which would leave the other cores idle.
+        launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_WORLD_SIZE" in os.environ
+        threads = max(1, cores() // _local_processes()) if launched else None
+    if threads:
+        torch.set_num_threads(threads)
+    torch.backends.cudnn.benchmark = True
+    return accelerator
+
+
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _local_processes() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def default_workers() -> int:
+    return min(8, max(1, cores() // _local_processes()))
+
+
+def fast_path_pays(model: Any, input_size: tuple[int, ...], images: int, device: torch.device, training: bool) -> bool:
+    """Whether the work outweighs compiling. It ignores the compiler's cache, so that a rerun takes the same path."""
+    if not isinstance(model, FoldNet):
+        return False
+    work = images * math.prod(input_size[1:]) / model.patch_size**2 * model.num_features * len(model.blocks)
+    return work > _BREAK_EVEN.get((device.type, training), math.inf)
+
+
+def activation_bytes(model: Any, images: torch.Tensor) -> int:
+    """The memory that a forward pass over `images` keeps for its backward pass."""
+    sizes: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with kept_statistics(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(images)
+    return sum(sizes.values())
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free, process = psutil.virtual_memory().available // _local_processes(), psutil.Process()
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path(limit).read_text()) // _local_processes() - process.memory_info().rss)
+    if hasattr(psutil, "RLIMIT_AS") and (limit_bytes := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        free = min(free, limit_bytes - process.memory_info().vms)
+    return free
+
+
+def batch_fits(model: Any, input_size: tuple[int, ...], batch: int, accelerator: Accelerator) -> bool:
+    """Estimated from the activations of two and of four images, leaving room for the optimizer and for slack."""
+    with accelerator.autocast():
+        two, four = (activation_bytes(model, torch.zeros(n, *input_size, device=accelerator.device)) for n in (2, 4))
+    weights = sum(p.nbytes for p in model.parameters())
+    return (four - two) / 2 * batch + 6 * weights < 0.7 * free_bytes(accelerator.device)

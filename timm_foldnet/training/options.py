@@ -1,0 +1,34 @@
+"""What a user asks of a training run."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    # These decide the result, and a run folder remembers them.
+    model: str | None = None
+    data: str = "digits"
+    recipe: str | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)  # fields of Recipe
+    pretrained: bool = False
+    model_kwargs: dict[str, Any] = field(default_factory=dict)
+    img_size: int | None = None
+    in_chans: int | None = None
+    input_key: str | None = None
+    target_key: str | None = None
+    holdout: float | None = None
+    seed: int = 42
+    # These say how to carry it out, and may change when it resumes.
+    output: Path | None = None
+    amp_dtype: str = "auto"
+    optimize: bool | None = None
+    grad_checkpointing: bool | None = None
+    stream: bool | None = None
+    workers: int | None = None
+    threads: int | None = None
+    time_limit: float | None = None
+    checkpoint_interval: float = 120.0
+    log_with: list[str] = field(default_factory=list)
+    command: str = ""

@@ -1,0 +1,142 @@
+"""One training run from start to end: set it up, resume it if its folder holds a checkpoint, and train."""
+
+import hashlib
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+
+from timm_foldnet.data.cache import Pixels, load_pixels
+from timm_foldnet.data.loading import Loader
+from timm_foldnet.errors import FoldNetError, brief
+from timm_foldnet.fast import optimize
+from timm_foldnet.progress import say
+from timm_foldnet.training import hardware, run_folder
+from timm_foldnet.training.batches import Batches
+from timm_foldnet.training.learner import Learner
+from timm_foldnet.training.loop import Loop
+from timm_foldnet.training.options import Options
+from timm_foldnet.training.plan import Plan, make_plan
+from timm_foldnet.training.run_folder import State
+from timm_foldnet.training.stopping import Stop
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    step: int
+    steps: int
+    history: list[dict[str, Any]]
+    split: str  # what the history's eval_ metrics were measured on
+    signal: int | None  # the signal that stopped the run
+    is_main_process: bool
+
+    @property
+    def finished(self) -> bool:
+        return self.step == self.steps
+
+
+def train(options: Options) -> Outcome:
+    stop = Stop(options.time_limit)
+    precision = hardware.choose_precision(options.amp_dtype)
+    accelerator = hardware.start(precision, options.threads, options.log_with)
+    main, device = accelerator.is_main_process, accelerator.device
+    plan = make_plan(options, accelerator.num_processes)
+    pixels = load_pixels(plan.train.split, plan.preprocessing, options.stream)
+    workers = hardware.default_workers() if options.workers is None else options.workers
+    loader = monitor = Loader(pixels, device, workers)
+    if plan.monitor.split is not plan.train.split:
+        monitor = Loader(load_pixels(plan.monitor.split, plan.preprocessing, options.stream), device, workers)
+    plan.config["data"]["training pixels"] = _pixel_digest(pixels, plan.train.rows)
+    batches = Batches(
+        loader,
+        plan.train.split.labels,
+        plan.train.rows,
+        len(plan.dataset.classes),
+        plan.preprocessing,
+        plan.recipe,
+        options.seed,
+        accelerator.process_index,
+        accelerator.num_processes,
+    )
+
+    with ExitStack() as stack:
+        if main:
+            stack.enter_context(run_folder.claimed(plan.folder, plan.config))
+        accelerator.wait_for_everyone()
+        tensors, state = _shared_checkpoint(plan.folder, accelerator)
+        notes = _prepare_model(plan, options, batches, state, accelerator)
+        learner = Learner(plan.model, plan.recipe, accelerator, options.seed, state.grad_checkpointing)
+        if tensors:
+            learner.restore(tensors, state)
+        del tensors
+        loop = Loop(plan, learner, batches, monitor, state, accelerator)
+        if main:
+            _announce(plan, batches, state, [f"{accelerator.num_processes} x {device.type}", precision, *notes])
+        if options.log_with:
+            accelerator.project_configuration.set_directories(str(plan.folder))
+            accelerator.init_trackers("logs", plan.config["training"])
+        if state.step == batches.steps and main:  # it may have been killed between its last two writes
+            loop.publish(last=True)
+        with stop:
+            loop.run(stop, options.checkpoint_interval)
+    accelerator.end_training()
+    return Outcome(plan.folder, state.step, batches.steps, state.history, plan.monitor.name, stop.signal, main)
+
+
+def _pixel_digest(pixels: Pixels, rows: np.ndarray) -> str:
+    """Tells apart datasets with equal labels, from up to 256 evenly spaced images. It holds when the data moves."""
+    return hashlib.sha256(pixels[rows[:: len(rows) // 256 + 1]].tobytes()).hexdigest()[:16]
+
+
+def _shared_checkpoint(folder: Path, accelerator: Accelerator) -> tuple[dict[str, torch.Tensor], State]:
+    found = (folder / run_folder.CHECKPOINT).exists()
+    tensors, state = run_folder.read_checkpoint(folder) if found else ({}, State())
+    if len(accelerator.gather(torch.tensor([state.step], device=accelerator.device)).unique()) > 1:
+        raise FoldNetError(f"the machines see different checkpoints in {folder}. Share that folder, or copy it to each")
+    return tensors, state
+
+
+def _prepare_model(plan: Plan, options: Options, batches: Batches, state: State, accelerator: Accelerator) -> list[str]:
+    """Move the model to the device and choose how it runs. Returns the choices in words."""
+    model, size = plan.model.to(accelerator.device), plan.preprocessing.input_size
+    try:
+        fits = hardware.batch_fits(model, size, plan.recipe.batch_size // batches.ranks, accelerator)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise FoldNetError(
+            f"{plan.model_name} cannot take {size[1]}x{size[2]} images ({brief(error)}). Set --img-size"
+        ) from error
+    tight = bool(accelerator.reduce(torch.tensor(float(not fits), device=accelerator.device), "sum"))
+    asked = options.grad_checkpointing
+    state.grad_checkpointing = (state.grad_checkpointing or tight) if asked is None else asked
+    notes = []
+    if state.grad_checkpointing:
+        try:
+            model.set_grad_checkpointing()
+        except (AssertionError, AttributeError) as error:
+            raise FoldNetError(
+                f"{plan.model_name} has no gradient checkpointing. Lower --batch-size and raise --grad-accum-steps"
+            ) from error
+        notes.append("gradient checkpointing" + ("" if asked else " (the batch would not fit without it)"))
+    fast, images = options.optimize, batches.steps * batches.images_per_step
+    if hardware.fast_path_pays(model, size, images, accelerator.device, training=True) if fast is None else fast:
+        optimize(model)
+        notes.append("fast path (its first use compiles for about half a minute)")
+    return notes
+
+
+def _announce(plan: Plan, batches: Batches, state: State, notes: list[str]) -> None:
+    parameters = sum(p.numel() for p in plan.model.parameters())
+    incoherence = plan.model.pretrained_cfg.get("incoherence")
+    say(f"model   {plan.model_name}, {parameters:,} parameters" + (f", incoherence {incoherence:.4f}" if incoherence else ""))
+    say(
+        f"data    {plan.dataset.name}: {len(plan.train.rows):,} training and {len(plan.monitor.rows):,} "
+        f"{plan.monitor.name} images, {len(plan.dataset.classes)} classes, {'x'.join(map(str, plan.preprocessing.input_size))}"
+    )
+    say(f"plan    {plan.recipe.epochs} epochs of {batches.steps_per_epoch} steps, {batches.images_per_step} images a step")
+    say(f"device  {', '.join(notes)}")
+    say(f"output  {plan.folder}" + (f", resuming at step {state.step} of {batches.steps}" if state.step else ""))

@@ -1,0 +1,103 @@
+"""A run's output folder. The checkpoint is its one source of truth; every other file is written from it."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from timm_foldnet.errors import FoldNetError, brief
+from timm_foldnet.files import check_version, read_json, write_bytes, write_json
+
+FORMAT_VERSION = 1
+RUN, CHECKPOINT, METRICS, CURVES = "run.json", "checkpoint.safetensors", "metrics.jsonl", "curves.png"
+
+
+@dataclass
+class State:
+    """Where a run stands, apart from its tensors."""
+
+    step: int = 0
+    seconds: float = 0.0
+    grad_checkpointing: bool = False
+    sums: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])  # this epoch's loss, hits and images
+    history: list[dict[str, Any]] = field(default_factory=list)  # one row of metrics an epoch
+    scaler: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)  # the parts of its state that are not tensors
+
+
+@contextmanager
+def claimed(folder: Path, config: dict[str, Any]) -> Iterator[None]:
+    """Hold the folder for the run with this config. It must be new, empty, or that same run's."""
+    if folder.exists() and not (folder / RUN).exists() and any(not f.name.startswith(".") for f in folder.iterdir()):
+        raise FoldNetError(f"{folder} holds files that are not from a run. Choose another --output")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FoldNetError(f"another run is using {folder}. Wait for it, or choose another --output") from None
+    try:
+        config = json.loads(json.dumps({"format_version": FORMAT_VERSION, **config}))
+        if (folder / CHECKPOINT).exists() or (folder / "model.safetensors").exists():
+            _check_same(folder, read_json(folder / RUN, FORMAT_VERSION), config)
+        else:  # no work is stored yet
+            write_json(folder / RUN, config)
+        yield
+    finally:
+        lock.release()
+
+
+def _check_same(folder: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
+    changes = [
+        f"{key} was {stored[part].get(key)}, now {value}"
+        for part in ("model", "data", "training")
+        for key, value in config[part].items()
+        if stored[part].get(key) != value
+    ]
+    if changes:
+        raise FoldNetError(
+            f"{folder} holds a different run ({'; '.join(changes[:3])}). Repeat its settings, or choose another --output"
+        )
+    if not (folder / CHECKPOINT).exists():
+        raise FoldNetError(f"{folder} holds a model but no {CHECKPOINT} to resume from. Choose another --output")
+
+
+def _checksum(tensors: dict[str, Tensor], state: str) -> str:
+    checksum = zlib.crc32(state.encode())
+    for key in sorted(tensors):
+        checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return str(checksum)
+
+
+def write_checkpoint(folder: Path, tensors: dict[str, Tensor], state: State) -> None:
+    tensors = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+    text = json.dumps(asdict(state))
+    metadata = {"format_version": str(FORMAT_VERSION), "state": text, "crc32": _checksum(tensors, text)}
+    write_bytes(folder / CHECKPOINT, save(tensors, metadata))
+
+
+def read_checkpoint(folder: Path) -> tuple[dict[str, Tensor], State]:
+    path = folder / CHECKPOINT
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            check_version(path, int(metadata["format_version"]), FORMAT_VERSION)
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not a dict)
+        if _checksum(tensors, metadata["state"]) != metadata["crc32"]:
+            raise ValueError("its checksum is wrong")
+        return tensors, State(**json.loads(metadata["state"]))
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise FoldNetError(f"{path} is damaged ({brief(error)}). Restore a copy, or choose another --output") from error
+
+
+def write_metrics(folder: Path, history: list[dict[str, Any]]) -> None:
+    write_bytes(folder / METRICS, "".join(json.dumps(row) + "\n" for row in history).encode())

@@ -1,0 +1,8 @@
+"""The same as `foldnet train`, as a script for `accelerate launch`."""
+
+import sys
+
+from timm_foldnet.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
