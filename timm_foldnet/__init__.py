@@ -4,6 +4,6 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.fast import optimize
 from timm_foldnet.graph.measures import incoherence, path_lengths, to_dag
 from timm_foldnet.models.foldnet import FoldNet
-from timm_foldnet.models.registry import register
+from timm_foldnet.models.registry import grow, register
 
-__all__ = ["FoldNet", "FoldNetError", "incoherence", "optimize", "path_lengths", "register", "to_dag"]
+__all__ = ["FoldNet", "FoldNetError", "grow", "incoherence", "optimize", "path_lengths", "register", "to_dag"]

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from timm_foldnet.errors import FoldNetError
 
-COMMANDS = ("train", "eval", "prepare")
+COMMANDS = ("train", "eval", "prepare", "list", "zoo")
 
 
 class _Parser(argparse.ArgumentParser):

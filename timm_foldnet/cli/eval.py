@@ -35,7 +35,6 @@ def run(args: argparse.Namespace) -> None:
     dataset = open_dataset(args.data, args.input_key, args.target_key)
     split = args.split or default_split(dataset)
     scores, classes = evaluate(model, dataset, split, accelerator, args.batch_size, args.optimize)
-    accelerator.end_training()
     if not accelerator.is_main_process:
         return
 

@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="DIR", help="the run folder; the same command resumes it (default: in runs/)")
     add("--time-limit", type=arguments.seconds, metavar="9m", help="save and stop after this long")
 
+    add("--push-to-hub", metavar="OWNER/REPO", help="publish the finished model")
+    add("--private", action="store_true", help="make that repo private")
+
     group = parser.add_argument_group("model and data")
     add = group.add_argument
     add("--model-kwargs", nargs="+", action=ParseKwargs, metavar="KEY=VALUE", help="for timm.create_model")
@@ -63,6 +66,10 @@ def options_from(args: argparse.Namespace) -> Options:
 def run(args: argparse.Namespace) -> int:
     from timm_foldnet.training.run import train
 
+    if args.push_to_hub:
+        from timm_foldnet.zoo import remote
+
+        remote.check_access(args.push_to_hub)  # before the training, not after it
     outcome = train(options_from(args))
     if outcome.is_main_process and not outcome.finished:
         print(f"Saved at step {outcome.step} of {outcome.steps}. Run the same command to continue.")
@@ -70,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
         last = outcome.history[-1]
         print(f"Finished: top-1 {last['eval_top1']:.2f}% on {last['eval_samples']:,} {outcome.split} images.")
         print(f"The model is in {outcome.folder}")
+        if args.push_to_hub:
+            print(remote.push(outcome.folder, args.push_to_hub, args.private))
         if args.data is None:
             print("\nNext, a real dataset:\n  accelerate launch train.py --model foldnet2_h64_n16 --data cifar10")
             print("Outside the checkout, foldnet train takes the same arguments.")

@@ -31,8 +31,8 @@ def read_image(source: str | Path | bytes, name: str) -> Image.Image:
             image = ImageOps.exif_transpose(opened)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise FoldNetError(f"cannot read the image {name}: {brief(error)}. Repair or remove it") from error
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values instead of scaling them
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
+    if white := {"I": 65535, "F": 1}.get(image.mode[0]):  # Pillow would clip these values instead of scaling them
+        image = Image.fromarray(np.rint(np.asarray(image, float).clip(0, white) * 255 / white).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -54,11 +54,17 @@ class Preprocessing:
         if channels not in (1, 3):
             raise FoldNetError(f"images are read with 1 or 3 channels, and the model takes {channels}")
         if not (0 < min(height, width) <= max(height, width) <= 4096 and 0.1 <= self.crop_pct <= 10):
-            raise FoldNetError(f"input size {height}x{width} at crop {self.crop_pct} is outside 1 to 4096 pixels a side")
+            raise FoldNetError(
+                f"input size {height}x{width} at crop {self.crop_pct} is outside 1 to 4096 pixels a side"
+            )
 
     @cached_property
     def _transform(self) -> Any:
-        options = {"interpolation": self.interpolation, "crop_pct": self.crop_pct, "crop_mode": self.crop_mode}
+        options: dict[str, Any] = {
+            "interpolation": self.interpolation,
+            "crop_pct": self.crop_pct,
+            "crop_mode": self.crop_mode,
+        }
         return create_transform(self.input_size, mean=self.mean, std=self.std, use_prefetcher=True, **options)
 
     def pixels(self, image: Image.Image) -> np.ndarray:

@@ -51,7 +51,9 @@ class Loader:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             # With its own generator, the loader leaves the global random state alone.
-            loader = DataLoader(_Reader(self.pixels), None, sampler=requests, num_workers=workers, generator=torch.Generator())
+            loader = DataLoader(
+                _Reader(self.pixels), None, sampler=requests, num_workers=workers, generator=torch.Generator()
+            )
             batches = iter(loader)
         for batch in batches:
             if isinstance(batch, FoldNetError):

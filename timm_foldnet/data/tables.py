@@ -80,7 +80,9 @@ def _from_tables(
     declared: list[str] = []
     found = {}
     for split, table in sorted(tables.items(), key=lambda item: item[0] != "train"):
-        images = _column(name, table, image_key, "--input-key", [f.name for f in table.data.schema if _holds_images(f.type)])
+        images = _column(
+            name, table, image_key, "--input-key", [f.name for f in table.data.schema if _holds_images(f.type)]
+        )
         others = [column for column in table.column_names if column != images]
         named = [column for column in others if column.lower() in _LABEL_NAMES]
         typed = [column for column in others if isinstance(table.features[column], datasets.ClassLabel)]
@@ -94,7 +96,9 @@ def _from_tables(
         if unlabelled:
             raise FoldNetError(f"row {unlabelled[0]} of {name} ({split}) has no label. Label or remove it")
         if not isinstance(values[0], int | str):
-            raise FoldNetError(f"column {column} of {name} holds no class numbers or names. Choose one with --target-key")
+            raise FoldNetError(
+                f"column {column} of {name} holds no class numbers or names. Choose one with --target-key"
+            )
         names = getattr(table.features[column], "names", [])
         if names and not 0 <= min(values) <= max(values) < len(names):
             raise FoldNetError(f"{name} ({split}) has labels outside its {len(names)} classes. Correct column {column}")

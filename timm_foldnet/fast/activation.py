@@ -1,4 +1,4 @@
-"""CPU kernels for GELU, BatchNorm and the sum with a stream. `channels` has the conventions; an address of 0 is absent."""
+"""CPU kernels for GELU, BatchNorm and the sum with a stream. `channels` has the conventions; address 0 is none."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _pieces(rows: int) -> int:
 @inline
 def _rows(piece: int, rows: int) -> tuple[int, int, int]:
     """A piece's first row, the end of its whole groups, and its end."""
-    start = np.intp(piece) * ROWS
+    start: Any = np.intp(piece) * ROWS  # prange counts in an unsigned type
     end = min(rows, start + ROWS)
     return start, end - (end - start) % len(GROUP), end
 

@@ -76,7 +76,7 @@ def total(partial: np.ndarray, width: int) -> np.ndarray:
 
 @serial
 def normalise(norm: Norm, pivot: np.ndarray, sums: np.ndarray, count: int) -> np.ndarray:
-    """BatchNorm as a scale and a shift, from the stored values' sum and sum of squares. Moves the running statistics."""
+    """BatchNorm as a scale and a shift, from the sums of stored values and their squares. Moves its statistics."""
     weight, bias, running_mean, running_var = floats(norm[0]), floats(norm[1]), floats(norm[2]), floats(norm[3])
     eps, momentum, from_batch = norm[4:]
     table = np.empty((4, len(pivot)), np.float32)

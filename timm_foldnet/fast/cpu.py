@@ -19,6 +19,9 @@ _NHWC = torch.channels_last
 
 # Share PyTorch's OpenMP threads: a second pool would spin against the first.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+_threads = torch.get_num_threads()
+numba.get_num_threads()  # starts Numba's threading layer, which resets the thread count that PyTorch shares
+torch.set_num_threads(_threads)
 if platform.libc_ver()[0] == "glibc":
     # Keep freed activations in the allocator. Otherwise every step returns them to the system and faults them in again.
     _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

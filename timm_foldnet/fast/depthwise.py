@@ -152,7 +152,9 @@ def _activate(
 
 
 @parallel
-def infer(like: Any, tasks: int, shape: Shape, taps: Taps, x: int, weight: int, bias: int, norm: Norm, out: int) -> None:
+def infer(
+    like: Any, tasks: int, shape: Shape, taps: Taps, x: int, weight: int, bias: int, norm: Norm, out: int
+) -> None:
     """out = norm(gelu(depthwise(x))), with running statistics."""
     filters, table = _filters(weight, shape[1], taps, False), frozen(norm, shape[1])
     for task in prange(tasks):
@@ -179,7 +181,16 @@ def _pivot(like: Any, shape: Shape, taps: Taps, source: int, filters: np.ndarray
 
 @parallel
 def forward(
-    like: Any, tasks: int, shape: Shape, taps: Taps, x: int, weight: int, bias: int, norm: Norm, stored: int, slopes: int
+    like: Any,
+    tasks: int,
+    shape: Shape,
+    taps: Taps,
+    x: int,
+    weight: int,
+    bias: int,
+    norm: Norm,
+    stored: int,
+    slopes: int,
 ) -> np.ndarray:
     """Keep gelu(depthwise(x)) and its slopes, and return the BatchNorm's table without applying it."""
     batch, width, height, columns = shape

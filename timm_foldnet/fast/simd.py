@@ -94,7 +94,9 @@ def _ldexp(builder: Any, value: Any, power: Any) -> Any:
 
 def _copysign(builder: Any, size: Any, sign: Any) -> Any:
     kind = ir.FunctionType(FLOATS, [FLOATS, FLOATS])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.copysign.v{LANES}f32"), [size, sign])
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, f"llvm.copysign.v{LANES}f32"), [size, sign]
+    )
 
 
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
@@ -116,7 +118,9 @@ def pointer(typing: Any, address: Any, like: Any) -> Any:
 
 def _addresses(context: Any, builder: Any, memory: Any, values: Any, vector: Vector) -> list[Any]:
     """Where each pixel of `vector` lies. `values` are the memory and an index, and end with the stride."""
-    base = context.make_array(memory)(context, builder, values[0]).data if isinstance(memory, types.Array) else values[0]
+    base = (
+        context.make_array(memory)(context, builder, values[0]).data if isinstance(memory, types.Array) else values[0]
+    )
     kind = (FLOATS if memory.dtype == types.float32 else HALVES).as_pointer()
     addresses = [builder.gep(base, [values[1]])]
     while len(addresses) < vector.pixels:

@@ -56,7 +56,7 @@ def wiring_incoherence(skips: tuple[int, ...]) -> float:
     return trophic_incoherence(in_neighbours(skips))
 
 
-def model_args(model: Any) -> dict[str, int]:
+def model_args(model: Any) -> dict[str, Any]:
     """The arguments that rebuild this FoldNet's trunk."""
     return {
         "fold": model.fold,

@@ -80,8 +80,8 @@ class FoldNet(nn.Module):
         self.skips = skip_sources(fold, depth)
 
         self.stem = Stem(in_chans, dim, patch_size, **factory)
-        rates = calculate_drop_path_rates(drop_path_rate, depth)
-        self.blocks = nn.ModuleList(
+        rates: Any = calculate_drop_path_rates(drop_path_rate, depth)
+        self.blocks: Any = nn.ModuleList(
             Layer(dim, kernel_size, stream, rate, **factory)
             for stream, rate in zip(stream_indices(self.skips), rates, strict=True)
         )

@@ -100,7 +100,9 @@ class Tape:
             x, out = self._transform(index)
             self._add(index, out, -GRID)
             self.position = index
-            inputs = [tensor for tensor, want in zip((x, *self.layers[index].parameters()), wanted, strict=False) if want]
+            inputs = [
+                tensor for tensor, want in zip((x, *self.layers[index].parameters()), wanted, strict=False) if want
+            ]
             edge, dtype = torch.autograd.graph.get_gradient_edge(out), out.dtype
             del out  # the gradient needs only its graph
             found = iter(torch.autograd.grad([edge], inputs, [grad.to(dtype)]) if inputs else ())

@@ -3,14 +3,16 @@
 import dataclasses
 from typing import Any
 
-from timm.models import DefaultCfg, build_model_with_cfg, generate_default_cfgs, is_model, register_model
+from timm.models import DefaultCfg, build_model_with_cfg, create_model, generate_default_cfgs, is_model, register_model
 from timm.models._builder import resolve_pretrained_cfg
 from torch import nn
 
+from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import weights
 from timm_foldnet.models.config import FoldNetCfg, check_size, parse_name, refresh_cfg, wiring_incoherence
 from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.growth import grown_state
 
 TABLE_1_DEPTHS = {
     1: (16, 24, 32, 40, 48),
@@ -35,7 +37,22 @@ def register(name: str) -> None:
     if is_model(name):
         return
     check_size(**size)
-    base = FoldNetCfg(
+    base = _base_cfg(name)
+    tagged: dict[str, Any] = {
+        f"{name}.{tag}": dataclasses.replace(base, **fields) for tag, fields in weights.tags(name).items()
+    }
+    default_cfgs.update(generate_default_cfgs(tagged or {name: base}))
+
+    def entrypoint(pretrained: bool = False, **kwargs: Any) -> nn.Module:
+        return _create(name, pretrained, **{**size, **kwargs})
+
+    entrypoint.__name__ = name
+    register_model(entrypoint)
+
+
+def _base_cfg(name: str) -> FoldNetCfg:
+    size = parse_name(name) or {}
+    return FoldNetCfg(
         input_size=(3, 32, 32),
         pool_size=(16, 16),
         crop_pct=1.0,
@@ -44,14 +61,6 @@ def register(name: str) -> None:
         license="apache-2.0",
         incoherence=wiring_incoherence(tuple(skip_sources(size["fold"], size["depth"]))),
     )
-    tagged = {f"{name}.{tag}": dataclasses.replace(base, **fields) for tag, fields in weights.tags(name).items()}
-    default_cfgs.update(generate_default_cfgs(tagged or {name: base}))
-
-    def entrypoint(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-        return _create(name, pretrained, **{**size, **kwargs})
-
-    entrypoint.__name__ = name
-    register_model(entrypoint)
 
 
 def _create(
@@ -64,8 +73,9 @@ def _create(
     if isinstance(pretrained_cfg, dict):  # from the Hub or a folder; timm's own class would reject `incoherence`
         pretrained_cfg = FoldNetCfg(**pretrained_cfg)
     cfg = resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay)
+    prepare = weights.fitted
     if pretrained:
-        weights.check_source(name, cfg)
+        cfg, prepare = weights.checked_source(name, cfg, kwargs.get("cache_dir"))
     depth = kwargs["depth"]
     quarters = sorted({-(-depth * quarter // 4) - 1 for quarter in (1, 2, 3, 4)}) if isinstance(depth, int) else []
     model = build_model_with_cfg(
@@ -73,7 +83,7 @@ def _create(
         name,
         pretrained,
         pretrained_cfg=cfg,  # type: ignore[arg-type]
-        pretrained_filter_fn=weights.fitted,
+        pretrained_filter_fn=prepare,
         feature_cfg={"out_indices": tuple(quarters), "feature_cls": "getter"},
         **kwargs,
     )
@@ -83,6 +93,32 @@ def _create(
         skips = next((m.skips for m in model.modules() if isinstance(m, FoldNet)), skip_sources(kwargs["fold"], depth))
         model.pretrained_cfg["incoherence"] = wiring_incoherence(tuple(skips))
     return model
+
+
+def grow(model: Any, name: str, **kwargs: Any) -> Any:
+    """A new model of the larger size `name` that computes what `model` does. `kwargs` go to `timm.create_model`."""
+    if not isinstance(model, FoldNet):
+        raise TypeError(f"expected a FoldNet, got {type(model).__name__}")
+    register(name)
+    kept = {key: getattr(model, key) for key in ("kernel_size", "patch_size", "in_chans", "num_classes")}
+    fields = (*weights.DATA_FIELDS, "num_classes", "label_names", "label_descriptions")
+    cfg = {key: value for key, value in getattr(model, "pretrained_cfg", {}).items() if key in fields}
+    like = model.stem.conv.weight
+    larger: Any = create_model(
+        name,
+        pretrained_cfg=dataclasses.replace(_base_cfg(name), **cfg),
+        global_pool=model.global_pool.pool_type,
+        device=like.device,
+        dtype=like.dtype,
+        **kept,
+        **kwargs,
+    )
+    if larger.fold != model.fold:
+        raise FoldNetError(
+            f"growing keeps the folding length, and {name} does not have {model.fold}. Choose one that does"
+        )
+    larger.load_state_dict(grown_state(model.state_dict(), larger))
+    return larger.train(model.training)
 
 
 for _name in {*PAPER_MODELS, *weights.architectures()}:

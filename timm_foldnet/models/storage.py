@@ -19,9 +19,9 @@ from timm_foldnet.files import check_version, read_json, write_bytes, write_json
 from timm_foldnet.models.config import model_args, parse_name
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.registry import register
+from timm_foldnet.models.weights import CONFIG, WEIGHTS
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
 def timm_name(source: str) -> str:
@@ -41,7 +41,7 @@ def has_own_weights(source: str) -> bool:
 def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
     """`timm.create_model` for a name, folder or Hub repo, with any FoldNet size known and errors in one line."""
     name = timm_name(source)
-    scheme, _, place = name.rpartition(":") if ":" not in name else name.partition(":")
+    scheme, _, place = name.partition(":") if ":" in name else ("", "", name)
     try:
         architecture = name.partition(".")[0]
         if scheme == "local-dir":
@@ -50,7 +50,9 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
             if pretrained and not (Path(place) / WEIGHTS).is_file():
                 raise FoldNetError(f"{place} has no {WEIGHTS}. Copy the whole folder, or finish its training")
         if scheme:
-            architecture = (load_model_config_from_path if scheme == "local-dir" else load_model_config_from_hf)(place)[1]
+            architecture = (load_model_config_from_path if scheme == "local-dir" else load_model_config_from_hf)(place)[
+                1
+            ]
         if parse_name(architecture):
             register(architecture)
         if not timm.is_model(architecture):
@@ -73,7 +75,7 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
 def label_names(model: Any) -> list[str] | None:
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, dict):
-        return [names.get(str(i), names.get(i, f"unnamed {i}")) for i in range(model.num_classes)]
+        return [str(names.get(str(i), names.get(i, f"unnamed {i}"))) for i in range(model.num_classes)]
     if names is None and not isinstance(model, FoldNet) and (subset := infer_imagenet_subset(model)):
         names = ImageNetInfo(subset).label_names()
     return None if names is None else list(names)

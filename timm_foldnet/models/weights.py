@@ -1,44 +1,85 @@
 """The shipped weights, and the checks that any FoldNet weights pass before they are loaded."""
 
-import json
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from timm.models import PretrainedCfg
+from timm.models._hub import download_from_hf
 from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.files import read_json
+from timm_foldnet.models.growth import grown_state
+
+FORMAT_VERSION = 1  # of a record, and of the note of where a folder was published
+CONFIG, WEIGHTS, RECORD, PUBLISHED = "config.json", "model.safetensors", "record.json", "published.json"
+DATA_FIELDS = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package in a wheel, beside it in a checkout.
 HUB = _PACKAGE / "hub" if (_PACKAGE / "hub").is_dir() else _PACKAGE.parent / "hub"
 
 
+def read_records(hub: Path) -> dict[str, dict[str, Any]]:
+    """The record of each checkpoint in a zoo folder, by `<architecture>.<tag>`."""
+    return {path.parent.name: read_json(path, FORMAT_VERSION) for path in sorted(hub.glob(f"[!.]*/{RECORD}"))}
+
+
 @cache
 def shipped() -> dict[str, dict[str, Any]]:
-    """The config.json of each shipped checkpoint, by `<architecture>.<tag>`."""
-    return {path.parent.name: json.loads(path.read_bytes()) for path in sorted(HUB.glob("foldnet*/config.json"))}
+    return read_records(HUB)
 
 
 def architectures() -> set[str]:
-    return {config["architecture"] for config in shipped().values()}
+    return {name.partition(".")[0] for name in shipped()}
 
 
 def tags(architecture: str) -> dict[str, dict[str, Any]]:
-    """The fields of timm's config for each shipped checkpoint of one architecture."""
+    """The fields of timm's config for each shipped checkpoint of an architecture. The default comes first."""
+    records = {name: record for name, record in shipped().items() if name.startswith(f"{architecture}.")}
     found = {}
-    for name, config in shipped().items():
-        if config["architecture"] == architecture:
-            fields = {**config["pretrained_cfg"], "label_names": config["label_names"]}
-            fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-            found[name.partition(".")[2]] = {**fields, "file": str(HUB / name / "model.safetensors")}
+    for name in sorted(records, key=lambda name: ("grown_from" in records[name], -records[name]["scores"]["top1"])):
+        config = read_json(HUB / name / CONFIG)
+        fields = {**config["pretrained_cfg"], "label_names": config["label_names"]}
+        fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+        found[name.partition(".")[2]] = fields | _source(HUB / records[name].get("grown_from", name))
     return found
 
 
-def check_source(name: str, cfg: PretrainedCfg) -> None:
+def _source(folder: Path) -> dict[str, str]:
+    """A build may leave out the weights of a folder that has been published."""
+    if (folder / WEIGHTS).is_file() or not (folder / PUBLISHED).is_file():
+        return {"file": str(folder / WEIGHTS)}
+    return {"hf_hub_id": "{repo}@{revision}".format_map(read_json(folder / PUBLISHED, FORMAT_VERSION))}
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checked_source(name: str, cfg: PretrainedCfg, cache_dir: Any) -> tuple[PretrainedCfg, Callable[..., Any]]:
+    """The config to load from, with shipped weights checked against their hash, and the filter for those weights."""
     if not (cfg.has_weights or cfg.state_dict):
         raise FoldNetError(f"{name} has no pretrained weights. These have: {', '.join(shipped())}")
+    record = shipped().get(f"{name}.{cfg.tag}")
+    if record is None or cfg.state_dict or cfg.source:
+        return cfg, fitted
+    origin = record.get("grown_from", record["name"])
+    if _source(HUB / origin) != ({"file": cfg.file} if cfg.file else {"hf_hub_id": cfg.hf_hub_id}):
+        return cfg, fitted  # the caller's own weights
+    path = Path(cfg.file or download_from_hf(str(cfg.hf_hub_id), WEIGHTS, cache_dir))
+    if sha256(path) != shipped()[origin]["sha256"][WEIGHTS]:
+        raise FoldNetError(f"{path} is not the file that was published: its SHA-256 differs. Reinstall timm-foldnet")
+    if origin == record["name"]:
+        return replace(cfg, file=str(path)), fitted
+    logging.getLogger("timm_foldnet").warning(cfg.description)
+    return replace(cfg, file=str(path)), lambda state, model: fitted(grown_state(state, model), model)
 
 
 def fitted(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:

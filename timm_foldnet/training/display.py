@@ -27,7 +27,9 @@ class Display:
         self.shown = time.monotonic()
         loss, hits, images = sums
         epoch = (step - 1) * self.epochs // self.steps + 1
-        text = f"epoch {epoch}/{self.epochs}  loss {loss / images:.3f}  top-1 {100 * hits / images:.1f}%  {self._pace()}"
+        text = (
+            f"epoch {epoch}/{self.epochs}  loss {loss / images:.3f}  top-1 {100 * hits / images:.1f}%  {self._pace()}"
+        )
         if self.console is None:
             say(f"{text}  (step {step}/{self.steps})")
             return

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from accelerate import Accelerator
 from timm.data import resolve_data_config
 
+from timm_foldnet.data.augment import resize
 from timm_foldnet.data.cache import load_pixels
 from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.data.images import Preprocessing
@@ -47,16 +48,16 @@ class Scores:
         return {classes[i]: {"top1": 100 * hits[i] / counts[i], "samples": int(counts[i])} for i in counts.nonzero()[0]}
 
 
-def wilson_interval(hits: int, count: int) -> tuple[float, float]:
-    """Wilson's 95% score interval for a proportion."""
-    z = 1.959963984540054
+def wilson_interval(hits: int, count: int, z: float = 1.959963984540054) -> tuple[float, float]:
+    """Wilson's score interval for a proportion, at 95% unless `z` says otherwise."""
     centre, spread = hits + z**2 / 2, z * math.sqrt(hits * (count - hits) / count + z**2 / 4)
     return max(0.0, (centre - spread) / (count + z**2)), min(1.0, (centre + spread) / (count + z**2))
 
 
 def model_preprocessing(model: Any, **overrides: Any) -> Preprocessing:
     config = resolve_data_config(overrides, model=model)
-    return Preprocessing(**{key: tuple(value) if isinstance(value, list) else value for key, value in config.items()})
+    fields: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in config.items()}
+    return Preprocessing(**fields)
 
 
 @torch.no_grad()
@@ -68,11 +69,13 @@ def score(
     preprocessing: Preprocessing,
     accelerator: Accelerator,
     batch_size: int | None = None,
+    size: tuple[int, int] | None = None,
 ) -> Scores:
     """Score `rows` of a split. Each process takes its own share, so no image is counted twice."""
+    size = size or preprocessing.input_size[1:]
     if batch_size is None:  # on a CPU, batches that stay in the cache are faster
-        budget = 2**15 if accelerator.device.type == "cpu" else 2**21
-        batch_size = max(8, budget // math.prod(preprocessing.input_size[1:]))
+        budget = 2**16 if accelerator.device.type == "cpu" else 2**21
+        batch_size = max(8, budget // math.prod(size))
     mine = np.arange(len(rows))[accelerator.process_index :: accelerator.num_processes]
     parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
     batches = loader.fetch([(rows[part], None) for part in parts])
@@ -80,7 +83,7 @@ def score(
     model.eval()
     for part, pixels in zip(parts, tracked(batches, "evaluating", len(parts)), strict=True):
         with accelerator.autocast():
-            logits = model(preprocessing.normalise(pixels)).float()
+            logits = model(resize(preprocessing.normalise(pixels), size)).float()
         truth = to_device(labels[rows[part]], accelerator.device)
         in_top5 = (logits.topk(min(5, logits.shape[1])).indices == truth[:, None]).any(1)
         losses = F.cross_entropy(logits, truth, reduction="none")

@@ -1,7 +1,9 @@
 """Choices that depend on the machine: precision, threads, the fast path, and whether a batch fits."""
 
+import atexit
 import math
 import os
+import platform
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import psutil
 import torch
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs
 
 from timm_foldnet.errors import FoldNetError
@@ -33,15 +36,17 @@ def choose_precision(asked: str) -> str:
     return launched.get(os.environ.get("ACCELERATE_MIXED_PRECISION", ""), default) if asked == "auto" else asked
 
 
-def start(precision: str, threads: int | None, trackers: list[str] | None = None, logs: Path | None = None) -> Accelerator:
+def start(precision: str, threads: int | None = None, trackers: list[str] | None = None) -> Accelerator:
+    AcceleratorState._reset_state()  # Accelerate would keep the first precision for the whole process
     # Each rank keeps its own BatchNorm statistics between evaluations, so that a step has one exchange.
     handlers: list[Any] = [DistributedDataParallelKwargs(broadcast_buffers=False)]
     try:
         accelerator = Accelerator(
-            mixed_precision=PRECISIONS[precision], log_with=trackers or None, project_dir=logs, kwargs_handlers=handlers
+            mixed_precision=PRECISIONS[precision], log_with=trackers or None, project_dir=".", kwargs_handlers=handlers
         )
     except ValueError as error:
         raise FoldNetError(str(error)) from error
+    atexit.register(accelerator.state.destroy_process_group)
     if missing := set(trackers or ()) - {str(found) for found in accelerator.log_with}:
         raise FoldNetError(f"the tracker {min(missing)} is not installed. Run pip install {min(missing)}")
     if int(os.environ.get("WORLD_SIZE", 1)) != accelerator.num_processes:
@@ -56,6 +61,19 @@ def start(precision: str, threads: int | None, trackers: list[str] | None = None
         torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
     return accelerator
+
+
+def describe(accelerator: Accelerator) -> str:
+    count, device = accelerator.num_processes, accelerator.device
+    if device.type == "cpu":
+        threads = count * torch.get_num_threads()
+        return f"{threads} thread{'s' * (threads > 1)} of {processor()}"
+    return f"{count} x {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type}"
+
+
+def processor() -> str:
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def cores() -> int:

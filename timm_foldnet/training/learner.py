@@ -100,7 +100,9 @@ class Learner:
             for name, module in self._modules().items():
                 module.load_state_dict(parts[name])
         except RuntimeError as error:
-            raise FoldNetError(f"the checkpoint is of another model ({brief(error)}). Choose another --output") from error
+            raise FoldNetError(
+                f"the checkpoint is of another model ({brief(error)}). Choose another --output"
+            ) from error
         saved = self.optimizer.state_dict()
         for index, group in enumerate(saved["param_groups"]):
             group.update(parts[f"group/{index}"])

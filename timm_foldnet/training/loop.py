@@ -69,13 +69,18 @@ class Loop:
         plan, state, started = self.plan, self.state, time.monotonic()
         self.learner.share_statistics()
         labels, rows = plan.monitor.split.labels, plan.monitor.rows
-        scores = score(self.learner.result, self.monitor, labels, rows, plan.preprocessing, self.accelerator).summary()
+        # While images are still small, the model is scored at the size that it has been learning.
+        done = 1 if state.step == self.batches.steps else (state.step - 1) / self.batches.steps
+        size = plan.recipe.image_size(plan.preprocessing.input_size[1:], done)
+        model, accelerator = self.learner.result, self.accelerator
+        scores = score(model, self.monitor, labels, rows, plan.preprocessing, accelerator, size=size).summary()
         self._require_finite(math.isfinite(scores["loss"]), f"{plan.monitor.name} loss")
         loss, hits, images = state.sums
         row: dict[str, Any] = {
             "epoch": state.step // self.batches.steps_per_epoch,
             "step": state.step,
             "lr": plan.recipe.lr * lr_factor,
+            "img_size": max(size),
             "train_loss": loss / images,
             "train_top1": 100 * hits / images,
             "train_samples": round(images),

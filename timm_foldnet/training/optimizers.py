@@ -64,9 +64,11 @@ def _channel_mixers(model: Any) -> set[Tensor]:
 def create_optimizer(model: Any, recipe: Recipe, bf16: bool) -> torch.optim.Optimizer:
     exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()
     if recipe.layer_decay < 1:
-        groups = param_groups_layer_decay(model, recipe.weight_decay, exempt, layer_decay=recipe.layer_decay)
+        groups = param_groups_layer_decay(
+            model, recipe.weight_decay, no_weight_decay_list=exempt, layer_decay=recipe.layer_decay
+        )
     else:
-        groups = param_groups_weight_decay(model, recipe.weight_decay, exempt)
+        groups = param_groups_weight_decay(model, recipe.weight_decay, no_weight_decay_list=exempt)
     mixers = _channel_mixers(model) if recipe.opt == "muon" else set()
     result = []
     for group in groups:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from timm_foldnet.data.cache import Streamed
 from timm_foldnet.data.dataset import Dataset, Split, hold_out
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import positions, readable
@@ -68,33 +69,51 @@ def make_plan(options: Options, processes: int) -> Plan:
     recipe = resolve_recipe(recipe_name, max(size), dataset.mirror, options.overrides)
     recipe = _fit_to_data(recipe, len(train.rows), processes, "epochs" in options.overrides or recipe_name == "paper")
     if not isinstance(probe, FoldNet):  # other families may need one size, or pool a small image to nothing
-        recipe = replace(recipe, start_scale=options.overrides.get("start_scale", 1.0), branch_gain=1.0)
+        recipe = replace(recipe, start_scale=options.overrides.get("start_scale", 1.0))
 
     torch.manual_seed(options.seed)
-    kwargs = {"in_chans": options.in_chans, "drop_rate": recipe.drop or None, "drop_path_rate": recipe.drop_path or None}
+    kwargs: dict[str, Any] = {
+        "in_chans": options.in_chans,
+        "drop_rate": recipe.drop or None,
+        "drop_path_rate": recipe.drop_path or None,
+    }
     if probe.pretrained_cfg.get("fixed_input_size"):
         kwargs["img_size"] = size
     model = storage.create(source, pretrained, **(kwargs | options.model_kwargs))
     _fit_head(model, dataset.classes, pretrained)
-    if isinstance(model, FoldNet) and not pretrained:
-        for layer in model.blocks:
-            torch.nn.init.constant_(layer.get_parameter("norm2.weight"), recipe.branch_gain)
     crop = {} if pretrained else {"crop_pct": 1.0}
     preprocessing = model_preprocessing(model, input_size=(getattr(model, "in_chans", 3), *size), **crop)
+    sample = Streamed(train.split, preprocessing)[train.rows[:: len(train.rows) // 256 + 1]]
+    if isinstance(model, FoldNet) and not pretrained:
+        _initialise(model, recipe)
 
     name = storage.timm_name(source)
     data = {"classes": _digest("\0".join(dataset.classes).encode()), "holdout": options.holdout}
+    data["training pixels"] = _digest(sample.tobytes())  # unlike the files' dates, these hold when the data moves
     for role, part in (("training", train), ("evaluation", monitor)):
         data |= {f"{role} images": len(part.rows), f"{role} labels": _digest(part.split.labels[part.rows].tobytes())}
     config = {
         "command": options.command,
+        "dataset": dataset.name,
         "source": locate(options.data),
+        "split": monitor.name,
         "model": {"model": name, "pretrained": pretrained, "model_kwargs": options.model_kwargs},
         "data": data | asdict(preprocessing),
         "training": {"seed": options.seed, **asdict(recipe)},
     }
     short = re.sub(r"[^\w.-]+", "_", f"{Path(name.rpartition(':')[2]).name}-{Path(dataset.name).name}-{recipe_name}")
-    return Plan(name, model, dataset, train, monitor, preprocessing, recipe, options.output or Path("runs", short), config)
+    return Plan(
+        name, model, dataset, train, monitor, preprocessing, recipe, options.output or Path("runs", short), config
+    )
+
+
+@torch.no_grad()
+def _initialise(model: FoldNet, recipe: Recipe) -> None:
+    """Layers that start quiet, with filters that pass a pixel on, learn faster."""
+    centre = model.kernel_size // 2
+    for layer in model.blocks:
+        layer.get_parameter("norm2.weight").fill_(recipe.branch_gain)
+        layer.get_parameter("depthwise.weight")[:, :, centre, centre] += recipe.identity_gain
 
 
 def _digest(content: bytes) -> str:

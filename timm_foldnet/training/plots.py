@@ -27,7 +27,9 @@ def _save(figure: Figure, path: Path) -> None:
 def plot_curves(history: list[dict[str, Any]], split: str, path: Path) -> None:
     figure = Figure((9, 3.5), layout="constrained")
     epochs = [row["epoch"] for row in history]
-    for axes, (key, title) in zip(figure.subplots(1, 2), (("loss", "loss"), ("top1", "top-1 accuracy (%)")), strict=True):
+    for axes, (key, title) in zip(
+        figure.subplots(1, 2), (("loss", "loss"), ("top1", "top-1 accuracy (%)")), strict=True
+    ):
         axes.plot(epochs, [row[f"train_{key}"] for row in history], ".-", label="train")
         axes.plot(epochs, [row[f"eval_{key}"] for row in history], ".-", label=split)
         axes.set(xlabel="epoch", ylabel=title)
@@ -46,7 +48,9 @@ def plot_confusion(labels: np.ndarray, predictions: np.ndarray, classes: Sequenc
     figure = Figure((side + 1, side), layout="constrained")
     axes = figure.subplots()
     shares = 100 * confusion_matrix(labels, predictions, labels=shown, normalize="true")
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="share of the true class (%)", shrink=0.8)
+    figure.colorbar(
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=100), label="share of the true class (%)", shrink=0.8
+    )
     axes.set(xlabel="predicted class", ylabel="true class")
     if len(shown) <= MAX_NAMED_CLASSES:
         names = [classes[index][:24] for index in shown]

@@ -38,6 +38,7 @@ class Recipe:
     start_scale: float = _option(1.0, "share of the image's side that training starts at", 0.1, 1)
     full_size_at: float = _option(0.7, "share of the steps after which images have their full size", 0, 1)
     branch_gain: float = _option(1.0, "initial gain of each layer's output in a new FoldNet")
+    identity_gain: float = _option(0.0, "what is added to the centre of each depthwise filter in a new FoldNet")
     drop: float = _option(0.0, "dropout before the head", 0, 0.99)
     drop_path: float = _option(0.0, "stochastic depth of the last layer", 0, 0.99)
     model_ema: bool = _option(False, "evaluate and save a moving average of the weights")

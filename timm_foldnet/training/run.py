@@ -1,16 +1,14 @@
 """One training run from start to end: set it up, resume it if its folder holds a checkpoint, and train."""
 
-import hashlib
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from accelerate import Accelerator
 
-from timm_foldnet.data.cache import Pixels, load_pixels
+from timm_foldnet.data.cache import load_pixels
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.fast import optimize
@@ -51,7 +49,7 @@ def train(options: Options) -> Outcome:
     loader = monitor = Loader(pixels, device, workers)
     if plan.monitor.split is not plan.train.split:
         monitor = Loader(load_pixels(plan.monitor.split, plan.preprocessing, options.stream), device, workers)
-    plan.config["data"]["training pixels"] = _pixel_digest(pixels, plan.train.rows)
+    plan.config["hardware"] = f"{hardware.describe(accelerator)}, {precision}"
     batches = Batches(
         loader,
         plan.train.split.labels,
@@ -76,7 +74,7 @@ def train(options: Options) -> Outcome:
         del tensors
         loop = Loop(plan, learner, batches, monitor, state, accelerator)
         if main:
-            _announce(plan, batches, state, [f"{accelerator.num_processes} x {device.type}", precision, *notes])
+            _announce(plan, batches, state, [plan.config["hardware"], *notes])
         if options.log_with:
             accelerator.project_configuration.set_directories(str(plan.folder))
             accelerator.init_trackers("logs", plan.config["training"])
@@ -84,13 +82,10 @@ def train(options: Options) -> Outcome:
             loop.publish(last=True)
         with stop:
             loop.run(stop, options.checkpoint_interval)
-    accelerator.end_training()
+    for tracker in accelerator.trackers:
+        tracker.finish()
+    accelerator.wait_for_everyone()
     return Outcome(plan.folder, state.step, batches.steps, state.history, plan.monitor.name, stop.signal, main)
-
-
-def _pixel_digest(pixels: Pixels, rows: np.ndarray) -> str:
-    """Tells apart datasets with equal labels, from up to 256 evenly spaced images. It holds when the data moves."""
-    return hashlib.sha256(pixels[rows[:: len(rows) // 256 + 1]].tobytes()).hexdigest()[:16]
 
 
 def _shared_checkpoint(folder: Path, accelerator: Accelerator) -> tuple[dict[str, torch.Tensor], State]:
@@ -132,11 +127,11 @@ def _prepare_model(plan: Plan, options: Options, batches: Batches, state: State,
 def _announce(plan: Plan, batches: Batches, state: State, notes: list[str]) -> None:
     parameters = sum(p.numel() for p in plan.model.parameters())
     incoherence = plan.model.pretrained_cfg.get("incoherence")
-    say(f"model   {plan.model_name}, {parameters:,} parameters" + (f", incoherence {incoherence:.4f}" if incoherence else ""))
-    say(
-        f"data    {plan.dataset.name}: {len(plan.train.rows):,} training and {len(plan.monitor.rows):,} "
-        f"{plan.monitor.name} images, {len(plan.dataset.classes)} classes, {'x'.join(map(str, plan.preprocessing.input_size))}"
-    )
-    say(f"plan    {plan.recipe.epochs} epochs of {batches.steps_per_epoch} steps, {batches.images_per_step} images a step")
+    shape = f", incoherence {incoherence:.4f}" if incoherence else ""
+    images = f"{len(plan.train.rows):,} training and {len(plan.monitor.rows):,} {plan.monitor.name} images"
+    size = "x".join(map(str, plan.preprocessing.input_size))
+    say(f"model   {plan.model_name}, {parameters:,} parameters{shape}")
+    say(f"data    {plan.dataset.name}: {images}, {len(plan.dataset.classes)} classes, {size}")
+    say(f"plan    {plan.recipe.epochs} epochs of {batches.steps_per_epoch} steps of {batches.images_per_step} images")
     say(f"device  {', '.join(notes)}")
     say(f"output  {plan.folder}" + (f", resuming at step {state.step} of {batches.steps}" if state.step else ""))

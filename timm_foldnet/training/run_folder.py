@@ -65,7 +65,7 @@ def _check_same(folder: Path, stored: dict[str, Any], config: dict[str, Any]) ->
     ]
     if changes:
         raise FoldNetError(
-            f"{folder} holds a different run ({'; '.join(changes[:3])}). Repeat its settings, or choose another --output"
+            f"{folder} holds a different run ({'; '.join(changes[:3])}). Repeat its settings, or use a new --output"
         )
     if not (folder / CHECKPOINT).exists():
         raise FoldNetError(f"{folder} holds a model but no {CHECKPOINT} to resume from. Choose another --output")

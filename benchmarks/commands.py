@@ -1,0 +1,97 @@
+"""Whole commands: the time to 85% on CIFAR-10, the share of a step that data takes, and the cost of the import."""
+
+import csv
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.harness import ROOT, last_metrics, seconds
+from timm_foldnet import optimize
+from timm_foldnet.data.cache import load_pixels
+from timm_foldnet.data.loading import Loader
+from timm_foldnet.data.sources import open_dataset
+from timm_foldnet.training import hardware
+from timm_foldnet.training.batches import Batches
+from timm_foldnet.training.learner import Learner
+from timm_foldnet.training.options import Options
+from timm_foldnet.training.plan import make_plan
+
+MODEL, TARGET = "foldnet2_h64_n16", 85.0
+GOAL = 6  # timm's script is given this many times our wall time
+
+
+def timed(command: list[Any], **env: str) -> float:
+    started = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, command)], cwd=ROOT, env=os.environ | env, check=True)
+    return time.perf_counter() - started
+
+
+def ours(data: str, work: Path, epochs: int) -> dict[str, Any]:
+    """From nothing: the images are decoded and the kernels compiled within the time."""
+    work.mkdir(parents=True)
+    caches = {name: str(work / name) for name in ("FOLDNET_CACHE", "NUMBA_CACHE_DIR", "HF_DATASETS_CACHE")}
+    command = ["-m", "accelerate.commands.launch", "train.py", "--model", MODEL, "--data", data, "--epochs", epochs]
+    wall = timed([*command, "--output", work / "run"], **caches)
+    return {"epochs": epochs, "seconds": wall, "top1": last_metrics(work / "run")["eval_top1"]}
+
+
+def peer(data: str, work: Path, script: Path, epochs: int) -> dict[str, Any]:
+    """timm's train.py on the plain model, with the paper's recipe shortened to `epochs`. Only the script is timed."""
+    dataset = open_dataset(data)
+    for name, split in dataset.splits.items():
+        for row, label in enumerate(split.labels):
+            folder = work / "images" / name / dataset.classes[label]
+            folder.mkdir(parents=True, exist_ok=True)
+            split.image(row).save(folder / f"{row}.bmp")
+    flags = (
+        f"--model {MODEL} --device-modules timm_foldnet --device cpu --num-classes 10 --val-split test --channels-last "
+        f"--epochs {epochs} --batch-size 256 --opt adamw --lr 0.01 --weight-decay 0.1 --sched cosine "
+        f"--warmup-epochs 1 --warmup-lr 1e-5 --aa rand-m9-n2 --scale 1 1 --ratio 1 1 --color-jitter 0 --smoothing 0 "
+        f"--sched-on-updates --workers 1 --experiment run {'--amp --amp-dtype bfloat16' * hardware.has_fast_bf16()}"
+    )
+    # Our fast path keeps freed memory in the allocator. The peer gets the same advantage.
+    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+    wall = timed([script, *flags.split(), "--data-dir", work / "images", "--output", work], **allocator)
+    with (work / "run" / "summary.csv").open() as summary:
+        best = max(float(row["eval_top1"]) for row in csv.DictReader(summary))
+    return {"epochs": epochs, "seconds": wall, "top1": best, "flags": flags}
+
+
+def data_share(data: str) -> list[dict[str, Any]]:
+    """The time that the loop waits for a batch, as a share of the whole step, at each size of the schedule."""
+    rows = []
+    for recipe, done in (("fast", 0.0), ("fast", 0.9), ("paper", 0.0)):
+        accelerator = hardware.start(hardware.choose_precision("auto"))
+        plan = make_plan(Options(MODEL, data, recipe), 1)
+        loader = Loader(
+            load_pixels(plan.train.split, plan.preprocessing), accelerator.device, hardware.default_workers()
+        )
+        labels, classes = plan.train.split.labels, len(plan.labels)
+        batches = Batches(loader, labels, plan.train.rows, classes, plan.preprocessing, plan.recipe, seed=0)
+        learner = Learner(optimize(plan.model), plan.recipe, accelerator, seed=0, recomputes=False)
+        stream, waits, steps = batches.starting_at(int(done * batches.steps)), [], []
+        for step in range(30):
+            started = time.perf_counter()
+            batch = next(stream)
+            waits.append(time.perf_counter() - started)
+            learner.step(step, 0.1, iter([batch]))
+            steps.append(time.perf_counter() - started)
+        # Workers take processor time from the step without making it wait, so the step is also timed with no loader.
+        del stream
+        alone = statistics.mean(seconds(lambda: learner.step(0, 0.1, iter([batch]))) for _ in range(10))  # noqa: B023
+        whole = statistics.mean(steps[10:])
+        lost = whole - alone if plan.recipe.rand_augment else statistics.mean(waits[10:])
+        rows.append({"recipe": recipe, "side": batch[0].shape[-1], "step_ms": 1000 * whole, "share": lost / whole})
+    torch.compiler.reset()
+    return rows
+
+
+def import_cost() -> list[float]:
+    code = "import time, timm; t = time.perf_counter(); import timm_foldnet; print(time.perf_counter() - t)"
+    return [float(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT)) for _ in range(3)]

@@ -1,0 +1,48 @@
+"""Run timm's own model tests on FoldNet: python -m benchmarks.conformance TIMM_SDIST_FOLDER [PATTERN...]
+
+timm's suite collects its cases from `timm.list_models`, partly by the names of timm's own modules. Here that
+function lists FoldNets only, for those cases too, and the count of tests that really ran is printed.
+"""
+
+import sys
+from collections import Counter
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import pytest
+import timm
+
+import timm_foldnet  # noqa: F401
+
+
+class OnlyFoldNet:
+    def __init__(self) -> None:
+        self.outcomes: Counter[tuple[str, str]] = Counter()
+
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        items[:] = [item for item in items if "[" in item.name and "foldnet" in item.name]
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when == "call" or report.outcome != "passed":
+            self.outcomes[report.head_line.partition("[")[0], report.outcome] += 1
+
+
+def main(sdist: str, *patterns: str) -> int:
+    list_models = timm.list_models
+
+    def foldnets(*args: Any, module: Any = "", **kwargs: Any) -> list[str]:
+        names = list_models(*args, **kwargs)
+        return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns or ["foldnet*"])]
+
+    timm.list_models = foldnets  # type: ignore[assignment]
+    plugin = OnlyFoldNet()
+    arguments = [str(Path(sdist, "tests", "test_models.py")), "-q", "--import-mode=importlib", "--disable-warnings"]
+    code = pytest.main([*arguments, "-p", "no:cacheprovider"], plugins=[plugin])
+    for (test, outcome), count in sorted(plugin.outcomes.items()):
+        print(f"{count:4} {outcome:8} {test}")
+    return int(code)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,49 @@
+import os
+
+import hypothesis
+import pytest
+from support import write_digit_folder
+
+hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_caches(tmp_path_factory):
+    os.environ["FOLDNET_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+
+
+@pytest.fixture(scope="session")
+def digit_folder(tmp_path_factory):
+    """Real handwritten digits as PNG files: train/ with 20 and val/ with 7 of each of three classes."""
+    return write_digit_folder(tmp_path_factory.mktemp("data") / "digit_folder")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `foldnet` in this process, and returns its exit code, output and error output."""
+    from timm_foldnet.cli import main
+
+    def run(*arguments):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must fail, and returns its one line of error."""
+
+    def run(*arguments):
+        code, _, err = cli(*arguments)
+        assert code != 0
+        assert "Traceback" not in err
+        assert err.splitlines()[-1].startswith("error: ")
+        return err.splitlines()[-1]
+
+    return run

@@ -1,0 +1,25 @@
+"""Show the checkpoints that come with the package."""
+
+import argparse
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print their full records")
+
+
+def run(args: argparse.Namespace) -> None:
+    from timm_foldnet.models.weights import shipped
+    from timm_foldnet.zoo import cards
+
+    records = cards.in_order(shipped())
+    if args.json:
+        print(json.dumps(records, indent=2))
+        return
+    rows = cards.table_rows(records)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for record in records:
+        if "grown_from" in record:
+            print(f"\n{cards.grown_notice(record)}")

@@ -1,0 +1,1 @@
+"""The model zoo: training it, its records and cards, and the Hub."""
