@@ -1,15 +1,15 @@
 """Whole commands: the time to 85% on CIFAR-10, the share of a step that data takes, and the cost of the import."""
 
 import csv
+import math
 import os
+import re
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from benchmarks.harness import ROOT, last_metrics, seconds
 from timm_foldnet import optimize
@@ -23,6 +23,7 @@ from timm_foldnet.training.options import Options
 from timm_foldnet.training.plan import make_plan
 
 MODEL, TARGET = "foldnet2_h64_n16", 85.0
+EPOCHS = 9  # enough for the target on held-out training images
 GOAL = 6  # timm's script is given this many times our wall time
 
 
@@ -41,26 +42,44 @@ def ours(data: str, work: Path, epochs: int) -> dict[str, Any]:
     return {"epochs": epochs, "seconds": wall, "top1": last_metrics(work / "run")["eval_top1"]}
 
 
-def peer(data: str, work: Path, script: Path, epochs: int) -> dict[str, Any]:
-    """timm's train.py on the plain model, with the paper's recipe shortened to `epochs`. Only the script is timed."""
+def write_images(data: str, folder: Path, limit: int | None = None) -> Path:
     dataset = open_dataset(data)
     for name, split in dataset.splits.items():
-        for row, label in enumerate(split.labels):
-            folder = work / "images" / name / dataset.classes[label]
-            folder.mkdir(parents=True, exist_ok=True)
-            split.image(row).save(folder / f"{row}.bmp")
+        for row in range(0, len(split.labels), 1 if limit is None else len(dataset.splits["train"].labels) // limit):
+            parent = folder / name / dataset.classes[split.labels[row]]
+            parent.mkdir(parents=True, exist_ok=True)
+            split.image(row).save(parent / f"{row}.bmp")
+    return folder
+
+
+def peer(data: str, work: Path, script: Path, budget: float) -> dict[str, Any]:
+    """timm's train.py on the plain model, at its faster precision, with the paper's recipe shortened to the budget."""
     flags = (
         f"--model {MODEL} --device-modules timm_foldnet --device cpu --num-classes 10 --val-split test --channels-last "
-        f"--epochs {epochs} --batch-size 256 --opt adamw --lr 0.01 --weight-decay 0.1 --sched cosine "
-        f"--warmup-epochs 1 --warmup-lr 1e-5 --aa rand-m9-n2 --scale 1 1 --ratio 1 1 --color-jitter 0 --smoothing 0 "
-        f"--sched-on-updates --workers 1 --experiment run {'--amp --amp-dtype bfloat16' * hardware.has_fast_bf16()}"
+        "--batch-size 256 --opt adamw --lr 0.01 --weight-decay 0.1 --sched cosine --sched-on-updates --warmup-epochs 1 "
+        "--warmup-lr 1e-5 --aa rand-m9-n2 --scale 1 1 --ratio 1 1 --color-jitter 0 --smoothing 0 --workers 1"
     )
     # Our fast path keeps freed memory in the allocator. The peer gets the same advantage.
     allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
-    wall = timed([script, *flags.split(), "--data-dir", work / "images", "--output", work], **allocator)
+    sample, rates = write_images(data, work / "sample", 2000), {}
+    for precision in ("", " --amp --amp-dtype bfloat16")[: 1 + hardware.has_fast_bf16()]:
+        pilot = [*(flags + precision).split(), "--epochs", "1", "--log-interval", "1", "--data-dir", str(sample)]
+        command = [sys.executable, str(script), *pilot, "--output", str(work / "pilot")]
+        log = subprocess.run(command, env=os.environ | allocator, check=True, capture_output=True, text=True).stderr
+        rates[precision] = statistics.median(map(float, re.findall(r"Train:.*?s, +([\d.]+)/s", log)[2:]))
+    flags += max(rates, key=rates.__getitem__)
+    epochs = math.ceil(budget * max(rates.values()) / 50_000)
+    places = ["--data-dir", write_images(data, work / "images"), "--output", work, "--experiment", "run"]
+    wall = timed([script, *flags.split(), "--epochs", epochs, *places], **allocator)
     with (work / "run" / "summary.csv").open() as summary:
         best = max(float(row["eval_top1"]) for row in csv.DictReader(summary))
-    return {"epochs": epochs, "seconds": wall, "top1": best, "flags": flags}
+    return {"epochs": epochs, "seconds": wall, "top1": best, "flags": flags, "pilot_images_per_second": rates}
+
+
+def time_to_accuracy(data: str, work: Path, script: Path) -> dict[str, Any]:
+    first = ours(data, work / "ours", EPOCHS)
+    print(first, flush=True)
+    return {"ours": first, "timm": peer(data, work / "timm", script, GOAL * first["seconds"])}
 
 
 def data_share(data: str) -> list[dict[str, Any]]:
@@ -88,7 +107,6 @@ def data_share(data: str) -> list[dict[str, Any]]:
         whole = statistics.mean(steps[10:])
         lost = whole - alone if plan.recipe.rand_augment else statistics.mean(waits[10:])
         rows.append({"recipe": recipe, "side": batch[0].shape[-1], "step_ms": 1000 * whole, "share": lost / whole})
-    torch.compiler.reset()
     return rows
 
 

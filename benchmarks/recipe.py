@@ -15,6 +15,7 @@ VARIANTS = {
     "full-size images, 2 epochs": "--start-scale 1 --epochs 2",
     "PyTorch's initial weights": "--identity-gain 0 --branch-gain 1",
     "random in place of alternating flips": "--flip random",
+    "no decay of biases and norms": "--no-decay-all",
     "no label smoothing": "--smoothing 0",
     "the paper's recipe, 2 epochs": "--recipe paper --epochs 2 --workers 0",
     "1 epoch, plain model": "--epochs 1 --no-optimize",

@@ -42,6 +42,7 @@ TRAINING = (
     Case(64, 8, batch=16),
     Case(64, 4, batch=256),
 )
+GPU = (Case(256, 16, batch=512), Case(640, 16, (64, 64), 128, fold=3))
 INFERENCE = (
     Case(64, 16, batch=1),
     Case(64, 16),

@@ -20,10 +20,10 @@ class Recipe:
     grad_accum_steps: int = _option(1, "forward passes in one optimizer step", 1)
     opt: str = _option("muon", "muon (with AdamW for all but the channel-mixing weights), or any optimizer of timm")
     lr: float = _option(0.01, "peak learning rate")
-    muon_lr: float = _option(0.02, "peak learning rate of the weights that Muon updates")
-    momentum: float = _option(0.9, "momentum of Muon or SGD", 0, 0.9999)
-    weight_decay: float = _option(0.05, "decoupled weight decay")
-    decay_all: bool = _option(False, "also decay biases and normalisation weights")
+    muon_lr: float = _option(0.03, "peak learning rate of the weights that Muon updates")
+    momentum: float = _option(0.95, "momentum of Muon or SGD", 0, 0.9999)
+    weight_decay: float = _option(0.08, "decoupled weight decay")
+    decay_all: bool = _option(True, "also decay biases and normalisation weights")
     layer_decay: float = _option(1.0, "factor on the learning rate for each layer nearer the input", 1e-6, 1)
     clip_grad: float = _option(0.0, "largest gradient norm, or 0 for any")
     sched: str = _option("linear", "how the learning rate falls to zero", choices=("linear", "cosine"))
@@ -35,10 +35,10 @@ class Recipe:
     cutout: float = _option(0.0, "side of a blanked rectangle, as a share of the image's side", 0, 1)
     rand_augment: bool = _option(False, "RandAugment")
     mixup: float = _option(0.0, "Mixup's alpha, or 0 for none")
-    start_scale: float = _option(1.0, "share of the image's side that training starts at", 0.1, 1)
-    full_size_at: float = _option(0.7, "share of the steps after which images have their full size", 0, 1)
-    branch_gain: float = _option(1.0, "initial gain of each layer's output in a new FoldNet")
-    identity_gain: float = _option(0.0, "what is added to the centre of each depthwise filter in a new FoldNet")
+    start_scale: float = _option(0.5, "share of the image's side that training starts at", 0.1, 1)
+    full_size_at: float = _option(0.8, "share of the steps after which images have their full size", 0, 1)
+    branch_gain: float = _option(0.3, "initial gain of each layer's output in a new FoldNet")
+    identity_gain: float = _option(1.0, "what is added to the centre of each depthwise filter in a new FoldNet")
     drop: float = _option(0.0, "dropout before the head", 0, 0.99)
     drop_path: float = _option(0.0, "stochastic depth of the last layer", 0, 0.99)
     model_ema: bool = _option(False, "evaluate and save a moving average of the weights")
@@ -92,9 +92,19 @@ PAPER = Recipe(
     rand_augment=True,
     start_scale=1.0,
     branch_gain=1.0,
+    identity_gain=0.0,
 )
 FINETUNE = Recipe(
-    epochs=20, batch_size=32, opt="adamw", lr=1e-3, sched="cosine", warmup_epochs=1.0, shift=0.125, start_scale=1.0
+    epochs=20,
+    batch_size=32,
+    opt="adamw",
+    lr=2e-3,
+    weight_decay=0.05,
+    decay_all=False,
+    sched="cosine",
+    warmup_epochs=1.0,
+    shift=0.125,
+    start_scale=1.0,
 )
 RECIPES = {"fast": FAST, "paper": PAPER, "finetune": FINETUNE}
 

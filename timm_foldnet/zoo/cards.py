@@ -24,7 +24,7 @@ def _code(content: str, language: str) -> str:
     return f"{fence}{language}\n{content}\n{fence}"
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown_table(rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
 
 
@@ -59,7 +59,7 @@ def in_order(records: dict[str, Record]) -> list[Record]:
 def table(records: dict[str, Record]) -> str:
     header, *rows = table_rows(in_order(records))
     notices = [grown_notice(record) for record in records.values() if "grown_from" in record]
-    return "\n\n".join([_markdown([header, *([f"`{row[0]}`", *row[1:]] for row in rows)]), *notices])
+    return "\n\n".join([markdown_table([header, *([f"`{row[0]}`", *row[1:]] for row in rows)]), *notices])
 
 
 def _training(record: Record) -> str:
@@ -90,7 +90,7 @@ def _results(record: Record) -> str:
         "parameters": f"{record['parameters']:,}",
         "GFLOP an image": f"{record['flops'] / 1e9:.3f} at {'x'.join(map(str, record['input_size']))}",
     }
-    return _markdown([["measure", "value"], *([name, value] for name, value in rows.items() if value)])
+    return markdown_table([["measure", "value"], *([name, value] for name, value in rows.items() if value)])
 
 
 def _terms(data: Record) -> str:

@@ -63,7 +63,7 @@ QUEUE = (
     Entry("foldnet2_h64_n16.cifar10", "cifar10-jpeg", 6),
     Entry("foldnet2_h64_n48.cifar10", "cifar10-jpeg", 25),
     Entry("foldnet2_h256_n48.cifar10", "cifar10-jpeg", 20, IMPROVING, start="foldnet2_h64_n48.cifar10"),
-    Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 30),
+    Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 30, {"start_scale": 0.375, "full_size_at": 0.9}),
     Entry("foldnet3_h256_n32.tin", "tiny-imagenet", 20, {"cutout": 0.4, "drop_path": 0.1}, needs_gpu=True),
     Entry("foldnet3_h640_n60.tin", "tiny-imagenet", 120, {"mixup": 0.4, "drop_path": 0.1}, needs_gpu=True),
 )

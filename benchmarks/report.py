@@ -1,0 +1,117 @@
+"""The stored results as Markdown tables, which the docs hold between markers."""
+
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.commands import TARGET
+from benchmarks.harness import ROOT, load
+from timm_foldnet.zoo.cards import markdown_table as table
+
+
+def _ratio(ratio: dict[str, float]) -> str:
+    return "{median:.2f}x ({low:.2f} to {high:.2f})".format_map(ratio)
+
+
+def _span(values: list[float], form: str) -> str:
+    return " to ".join(dict.fromkeys(form.format(value) for value in (min(values), max(values))))
+
+
+def _speedups(rows: list[Any]) -> str:
+    return _span([row["speedup"]["median"] for row in rows], "{:.1f}x")
+
+
+def _steps(rows: list[Any], beside: str, title: str) -> str:
+    lines = [["case", "precision", "ours, ms", "peer, ms", "peer's best setting", "speed-up", title]]
+    for row in rows:
+        ms = row["ms"]
+        times = (f"{ms[name]:.1f}" if name in ms else "" for name in (row["setting"], row["peer"], beside))
+        ours, peer, other = times
+        lines.append([row["case"], row["setting"].split()[0], ours, peer, row["peer"], _ratio(row["speedup"]), other])
+    return table(lines)
+
+
+def _memory(found: Any) -> str:
+    lines = [["path", "precision", "without, MiB", "with, MiB", "less memory", "time"]]
+    for row in found["flagship"]:
+        before, after = row["mib"]["without"], row["mib"]["with"]
+        sizes = f"{before:,.0f}", f"{after:,.0f}", f"{before / after:.1f}x"
+        lines.append([row["path"], "bf16" if row["bf16"] else "fp32", *sizes, _ratio(row["time"])])
+    depths = [[str(r["depth"]), f"{r['mib']['without']:,.0f}", f"{r['mib']['with']:.1f}"] for r in found["by_depth"]]
+    return f"{table(lines)}\n\n{table([['depth at h128, fp32', 'without, MiB', 'with, MiB'], *depths])}"
+
+
+def _accuracy_ratio(found: Any) -> str:
+    ours, peer = found["ours"], found["timm"]
+    if ours["top1"] < TARGET:
+        return "not reached"
+    return f"{'more than' if peer['top1'] < TARGET else 'at most'} {peer['seconds'] / ours['seconds']:.1f}x"
+
+
+def _share(rows: list[Any]) -> str:
+    return _span([row["share"] for row in rows if row["recipe"] == "fast"], "{:.1%}")
+
+
+def _summary() -> str:
+    def flagship(found: Any) -> list[Any]:
+        return found["flagship"]
+
+    targets: list[tuple[str, str, str, str, Any]] = [
+        ("CPU training step", "3x", "4x", "training", _speedups),
+        ("CPU inference at equal precision", "1.5x", "2x", "inference", _speedups),
+        ("wall time to 85% on CIFAR-10 (JPEG copy)", "4x", "6x", "accuracy", _accuracy_ratio),
+        ("share of a step spent on data", "under 10%", "under 5%", "data", _share),
+        (
+            "less activation memory with checkpointing",
+            "15x",
+            "25x",
+            "memory",
+            lambda found: _span([r["mib"]["without"] / r["mib"]["with"] for r in flagship(found)], "{:.0f}x"),
+        ),
+        (
+            "time cost of checkpointing",
+            "under 1.4x",
+            "1.25x",
+            "memory",
+            lambda found: _span([r["time"]["median"] for r in flagship(found)], "{:.2f}x"),
+        ),
+        ("time that the import adds", "under 0.2 s", "", "import", lambda found: f"{statistics.median(found):.3f} s"),
+        ("GPU training step", "2x", "", "gpu", _speedups),
+    ]
+    rows = [[*words, show(load(part)) if load(part) else "not measured"] for *words, part, show in targets]
+    return table([["what", "at least", "goal", "measured"], *rows])
+
+
+def tables() -> dict[str, str]:
+    makers: dict[str, Any] = {
+        "training": lambda rows: _steps(rows, "fp32 ours", "ours in fp32, ms"),
+        "gpu": lambda rows: _steps(rows, "fp32 ours", "ours in fp32, ms"),
+        "inference": lambda rows: _steps(rows, "ONNX Runtime", "ONNX Runtime, ms"),
+        "memory": _memory,
+        "accuracy": lambda found: table(
+            [["script", "epochs", "wall time, s", "top-1"]]
+            + [[name, str(r["epochs"]), f"{r['seconds']:.0f}", f"{r['top1']:.2f}%"] for name, r in found.items()]
+        ),
+        "data": lambda rows: table(
+            [["recipe", "image side", "step, ms", "share of data"]]
+            + [[r["recipe"], str(r["side"]), f"{r['step_ms']:.1f}", f"{r['share']:.1%}"] for r in rows]
+        ),
+        "recipe": lambda rows: table(
+            [["run", "held-out top-1", "seconds"]]
+            + [[r["variant"], f"{r['top1']:.2f}%", f"{r['seconds']:.0f}"] for r in rows]
+        ),
+    }
+    return {part: make(load(part)) for part, make in makers.items() if load(part)} | {"summary": _summary()}
+
+
+def docs() -> dict[Path, str]:
+    """Each page as it should be."""
+    found, pattern = tables(), re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    pages = {page: page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md")}
+    return {page: pattern.sub(lambda m: f"{m[1]}{found.get(m[2], '')}\n{m[3]}", text) for page, text in pages.items()}
+
+
+def update_docs() -> None:
+    for page, text in docs().items():
+        page.write_text(text, encoding="utf-8")
