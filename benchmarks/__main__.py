@@ -6,7 +6,9 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from benchmarks import commands, harness, memory, recipe, report, steps
+from benchmarks import commands, growth, harness, memory, photos, recipe, report, steps
+
+NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"transfer", "scaling", "predict"}}
 
 
 def main() -> None:
@@ -16,22 +18,30 @@ def main() -> None:
         "memory": memory.measure,
         "import": commands.import_cost,
         "data": lambda: commands.data_share(args.data),
-        "accuracy": lambda: commands.time_to_accuracy(args.data, work / "accuracy", args.timm_train),
+        "accuracy": lambda: commands.time_to_accuracy(args.data, work / "accuracy", args.timm / "train.py"),
         "recipe": lambda: recipe.measure(args.data, work / "recipe", args.jobs),
+        "transfer": lambda: photos.transfer(args.tiny_imagenet.resolve(), work / "transfer"),
+        "scaling": lambda: photos.scaling(args.tiny_imagenet.resolve(), work / "scaling"),
+        "predict": lambda: photos.against_timm(
+            args.tiny_imagenet.resolve(), work / "predict", args.timm / "inference.py"
+        ),
+        "growth": lambda: growth.measure(args.data, work / "growth"),
         "gpu": lambda: steps.training(steps.GPU, "cuda"),
     }
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}, or all (which leaves out gpu)")
     parser.add_argument("--data", default="cifar10", help="CIFAR-10, for data, accuracy and recipe")
-    parser.add_argument("--timm-train", type=Path, metavar="train.py", help="timm's own script, for accuracy")
+    parser.add_argument("--tiny-imagenet", type=Path, metavar="DIR", help="Tiny ImageNet as downloaded")
+    parser.add_argument("--timm", type=Path, metavar="DIR", help="a checkout of timm, for its scripts")
     parser.add_argument("--work", type=Path, metavar="DIR", help="for run folders (default: a temporary folder)")
     parser.add_argument("--jobs", type=int, help="runs at a time, for recipe (default: one a core)")
     args = parser.parse_args()
     chosen = [part for part in parts if part != "gpu"] if args.parts == ["all"] else args.parts
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
-    if "accuracy" in chosen and not (args.timm_train and args.timm_train.is_file()):
-        parser.error("accuracy needs --timm-train, the path of train.py in a checkout of timm")
+    for flag, needing in NEEDS.items():
+        if (found := set(chosen) & needing) and not getattr(args, flag):
+            parser.error(f"{min(found)} needs --{flag.replace('_', '-')}")
     work = (args.work or Path(mkdtemp())).resolve() if chosen else Path()
     for part in chosen:
         harness.save(part, parts[part]())

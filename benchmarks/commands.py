@@ -48,7 +48,7 @@ def write_images(data: str, folder: Path, limit: int | None = None) -> Path:
         for row in range(0, len(split.labels), 1 if limit is None else len(dataset.splits["train"].labels) // limit):
             parent = folder / name / dataset.classes[split.labels[row]]
             parent.mkdir(parents=True, exist_ok=True)
-            split.image(row).save(parent / f"{row}.bmp")
+            split.image(row).save(parent / f"{row}.png")
     return folder
 
 

@@ -97,6 +97,25 @@ def tables() -> dict[str, str]:
             [["recipe", "image side", "step, ms", "share of data"]]
             + [[r["recipe"], str(r["side"]), f"{r['step_ms']:.1f}", f"{r['share']:.1%}"] for r in rows]
         ),
+        "transfer": lambda rows: table([["start", "top-1"]] + [[r["variant"], f"{r['top1']:.1f}%"] for r in rows]),
+        "scaling": lambda rows: table(
+            [["command", "files", "seconds", "peak memory, MiB"]]
+            + [[r["command"], f"{r['files']:,}", f"{r['seconds']:.0f}", f"{r['mib']:,.0f}"] for r in rows]
+        ),
+        "predict": lambda found: table(
+            [
+                ["`foldnet predict`", "timm's `inference.py`", "speed-up", "`foldnet --help`"],
+                [
+                    *(f"{statistics.median(found['seconds'][name]):.1f} s" for name in ("ours", "timm")),
+                    _ratio(found["speedup"]),
+                    f"{statistics.median(found['seconds']['help']):.2f} s",
+                ],
+            ]
+        ),
+        "growth": lambda rows: table(
+            [["model", "start", "steps", "top-1", "loss"]]
+            + [[r["model"], r["start"], str(r["steps"]), f"{r['top1']:.1f}%", f"{r['loss']:.3f}"] for r in rows]
+        ),
         "recipe": lambda rows: table(
             [["run", "held-out top-1", "seconds"]]
             + [[r["variant"], f"{r['top1']:.2f}%", f"{r['seconds']:.0f}"] for r in rows]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,14 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_target(path: Path, suffixes: Collection[str]) -> None:
+    """Refuse, before the work, a path that its result could not be written to."""
+    if path.suffix.lower() not in suffixes:
+        raise FoldNetError(f"cannot tell the format of {path}. End its name in {' or '.join(suffixes)}")
+    if not path.parent.is_dir():
+        raise FoldNetError(f"there is no folder {path.parent} to write {path.name} in. Create it first")
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -170,7 +170,7 @@ def test_a_prepared_folder_trains_without_the_datasets_library(cli, digit_folder
     assert cli("prepare", "--data", tmp_path / "source", "--img-size", 8, "--output", tmp_path / "ready")[0] == 0
     shutil.rmtree(tmp_path / "source")
     assert set(open_dataset(str(tmp_path / "ready")).classes) == set(CLASSES)
-    code = "import sys; sys.modules['datasets'] = None; from timm_foldnet.cli import main; sys.exit(main())"
+    code = "import sys; sys.modules['datasets'] = None; from timm_foldnet.cli import main; sys.exit(main(sys.argv[1:]))"
     done = python("-c", code, "train", *TINY, "--data", tmp_path / "ready", "--epochs", 1, "--output", tmp_path / "run")
     assert "on 21 val images" in done.stdout
 

@@ -1,75 +1,117 @@
 """Training in real processes that are killed, signalled, short of disk, or one of several."""
 
+import multiprocessing
 import os
 import random
-import resource
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import psutil
 import pytest
-from support import ROOT, TINY, metrics, same_weights, two_ranks
+from support import ROOT, TINY, command_process, free_port, metrics, same_weights, two_ranks
 
+from timm_foldnet.models import storage
 from timm_foldnet.training import run_folder
+
+# Forks of a server that has imported everything start in milliseconds.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["timm_foldnet.training.run", "timm_foldnet.training.plots", "torch._dynamo"])
 
 
 @pytest.fixture
 def command(digit_folder):
     # Saving in every step makes most random moments fall into a save.
-    return [
-        "train",
-        *TINY,
-        "--data",
-        str(digit_folder),
-        "--epochs",
-        "30",
-        "--drop-path",
-        "0.1",
-        "--checkpoint-interval",
-        "0",
-    ]
+    return ["train", *TINY, "--data", digit_folder, "--epochs", 40, "--drop-path", 0.1, "--checkpoint-interval", 0]
 
 
-def start(command, folder, **options):
-    """Starts training, and returns once it has saved a new checkpoint."""
+def wait_for_save(folder, alive):
     path = folder / run_folder.CHECKPOINT
     before = path.exists() and path.stat().st_mtime_ns
-    arguments = [sys.executable, "-m", "timm_foldnet", *command, "--output", folder]
-    process = subprocess.Popen(
-        arguments, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
-    )
-    while process.poll() is None and (path.exists() and path.stat().st_mtime_ns) == before:
-        time.sleep(0.005)
+    while alive() and (path.exists() and path.stat().st_mtime_ns) == before:
+        time.sleep(0.001)
+
+
+def start(command, folder, wait=True):
+    process = CONTEXT.Process(target=command_process, args=([*command, "--output", folder], dict(os.environ)))
+    process.start()
+    if wait:
+        wait_for_save(folder, process.is_alive)
     return process
 
 
-def test_kills_and_signals_lose_nothing(cli, refused, command, tmp_path):
+def test_twenty_kills_and_both_signals_lose_nothing(cli, command, tmp_path):
     folder, moments, step = tmp_path / "broken", random.Random(0), 0
-    for number, code in [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGKILL, -9), (signal.SIGINT, 130)]:
+    endings = [(signal.SIGKILL, -9)] * 20 + [(signal.SIGTERM, 143), (signal.SIGINT, 130)]
+    for attempt, (number, code) in enumerate(endings):
         process = start(command, folder)
-        if number == signal.SIGTERM:
-            process.send_signal(signal.SIGSTOP)
-            assert "another run is using" in refused(*command, "--output", folder)
-            process.send_signal(signal.SIGCONT)
-        time.sleep(moments.uniform(0, 0.1))
-        process.send_signal(number)
-        output = process.communicate(timeout=60)[0]
-        assert process.returncode == code and "Traceback" not in output, output
-        assert step < (step := run_folder.read_checkpoint(folder)[1].step) < 150
+        if attempt % 2:
+            time.sleep(moments.uniform(0, 0.03))
+        while attempt % 4 == 2 and not (folder / f".{run_folder.CHECKPOINT}.partial").exists() and process.is_alive():
+            pass  # in the middle of the next save
+        os.kill(process.pid, number)
+        process.join(60)
+        assert process.exitcode == code
+        assert step < (step := run_folder.read_checkpoint(folder)[1].step) < 200
+    assert storage.create(str(folder), True).num_classes == 3
     for name in ("broken", "whole"):
         assert cli(*command, "--checkpoint-interval", "1h", "--output", tmp_path / name)[0] == 0
     assert same_weights(folder, tmp_path / "whole")
-    assert [row["epoch"] for row in metrics(folder)] == list(range(1, 31))
+    assert [row["epoch"] for row in metrics(folder)] == list(range(1, 41))
 
 
-def test_a_failed_write_keeps_the_last_checkpoint(cli, command, tmp_path):
-    assert cli(*command, "--output", tmp_path, "--time-limit", 0)[0] == 0
-    process = start(command, tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000)))
-    output = process.communicate(timeout=60)[0]
-    assert process.returncode == 1 and "error: cannot write" in output and "Traceback" not in output
+def test_a_second_run_cannot_use_the_folder_of_a_running_one(refused, command, tmp_path):
+    process = start(command, tmp_path)
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        assert "another run is using" in refused(*command, "--output", tmp_path)
+    finally:
+        process.kill()
+
+
+def test_two_runs_can_build_one_cache_at_once(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOLDNET_CACHE", str(tmp_path / "cache"))
+    processes = [start([*command, "--epochs", 1, "--img-size", 48], tmp_path / name, wait=False) for name in "ab"]
+    assert [process.join(120) or process.exitcode for process in processes] == [0, 0]
+    assert same_weights(tmp_path / "a", tmp_path / "b") and len(list(tmp_path.glob("cache/*.npy"))) == 2
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_keeps_the_last_checkpoint(cli, refused, command, tmp_path):
+    command += ["--output", tmp_path, "--time-limit", 0]
+    assert cli(*command)[0] == 0
+    (tmp_path / f".{run_folder.CHECKPOINT}.partial").symlink_to("/dev/full")
+    assert "No space left" in refused(*command)
     assert run_folder.read_checkpoint(tmp_path)[1].step == 1
-    assert not [name for name in os.listdir(tmp_path) if name.endswith(".partial")]  # noqa: PTH208
+    assert "Saved at step 2" in cli(*command)[1]
+
+
+def test_when_one_rank_dies_the_other_ends_and_the_run_resumes(cli, command, tmp_path):
+    group = {
+        "ACCELERATE_USE_CPU": "true",
+        "WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
+    arguments = [sys.executable, "train.py", *map(str, command[1:]), "--output", tmp_path]
+    # Started by hand, as on two machines: no launcher is there to stop the survivor.
+    ranks = [
+        psutil.Popen(
+            arguments, cwd=ROOT, env=os.environ | group | {"RANK": rank, "LOCAL_RANK": rank}, stderr=subprocess.PIPE
+        )
+        for rank in "01"
+    ]
+    try:
+        wait_for_save(tmp_path, lambda: ranks[0].poll() is None)
+        ranks[1].kill()
+        assert b"error: lost contact" in ranks[0].communicate(timeout=60)[1] and ranks[0].returncode != 0
+    finally:
+        for rank in ranks:
+            if rank.poll() is None:
+                rank.kill()
+    assert "resuming at step" in cli(*command, "--output", tmp_path, "--time-limit", 0)[2]
 
 
 def test_two_ranks_have_the_schedule_and_counts_of_one_and_resume_exactly(cli, digit_folder, tmp_path):

@@ -210,3 +210,23 @@ def test_a_corrupt_image_is_named(refused, digit_folder, tmp_path, mode):
 def test_no_network_gets_one_line(tmp_path, arguments):
     done = python("train.py", *arguments.split(), env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}, check=False)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "network" in done.stderr
+
+
+def test_the_head_can_train_alone(train):
+    folder, _ = train("run", "--model", "foldnet2_h64_n16", "--pretrained", "--head-only", "--epochs", 6)
+    tuned, base = load_file(folder / "model.safetensors"), timm.create_model("foldnet2_h64_n16", True).state_dict()
+    assert all(torch.equal(tuned[key], base[key]) for key in base if not key.startswith("head"))
+    assert metrics(folder)[-1]["eval_top1"] > 70
+
+
+def test_balancing_stops_a_model_from_learning_how_common_each_class_is(train, tmp_path):
+    from PIL import Image
+
+    for name, count in (("common", 54), ("rare", 6)):  # the images are all alike, so only the counts can be learnt
+        for split, size in (("train", count), ("val", 1)):
+            (tmp_path / "data" / split / name).mkdir(parents=True)
+            for index in range(size):
+                Image.new("L", (8, 8), 90).save(tmp_path / "data" / split / name / f"{index}.png")
+    settings = "--data", tmp_path / "data", "--epochs", 20, "--smoothing", 0, "--lr", 0.05, "--batch-size", 30
+    losses = [metrics(train(mode, *settings, mode)[0])[-1]["eval_loss"] for mode in ("--balance", "--no-balance")]
+    assert losses[0] == pytest.approx(0.693, abs=0.03) and losses[1] > 1  # even odds, against 9 to 1

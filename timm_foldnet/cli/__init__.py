@@ -1,16 +1,13 @@
-"""The `foldnet` command. Each subcommand is a module with `add_arguments` and `run`, which only parse and print."""
+"""The commands. Each is a module with `add_arguments` and `run`, which only parse and print."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 from typing import NoReturn
 
 from timm_foldnet.errors import FoldNetError
-
-COMMANDS = ("train", "eval", "prepare", "list", "zoo")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,20 +15,17 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See {self.prog} --help\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="foldnet", description="Train, evaluate and share FoldNet models.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"timm-foldnet {version('timm-foldnet')}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = import_module(f"{__name__}.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        command.set_defaults(run=module.run)
-        module.add_arguments(command)
-    argv = sys.argv[1:] if argv is None else list(argv)
-    args = parser.parse_args(argv or ["--help"])
-    args.argv = argv
+def main(argv: Sequence[str]) -> int:
+    """Run the command that `argv` starts with, and return its exit code."""
+    command = import_module(f"{__name__}.{argv[0]}")
+    parser = _Parser(prog=f"foldnet {argv[0]}", description=command.__doc__, allow_abbrev=False)
+    command.add_arguments(parser)
+    args = parser.parse_args(argv[1:], argparse.Namespace(argv=argv))
     try:
-        return args.run(args) or 0
+        return command.run(args) or 0
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (FoldNetError, OSError) as error:
         if os.environ.get("FOLDNET_TRACEBACK"):
             raise

@@ -4,9 +4,10 @@ import argparse
 import re
 
 DATA_HELP = (
-    "an image folder, a Parquet folder, a CIFAR archive, a prepared folder, a Hub id, "
+    "an image folder, a label file, a Parquet folder, a CIFAR archive, a prepared folder, a Hub id, "
     "or digits, cifar10, cifar100 or tiny-imagenet"
 )
+TRAINED_HELP = "a name with pretrained weights, a run folder or hf-hub:OWNER/REPO"
 PRECISIONS = ("float32", "bfloat16", "float16")
 
 

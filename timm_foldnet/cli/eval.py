@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 
 from timm_foldnet.cli import arguments
-from timm_foldnet.errors import FoldNetError
+from timm_foldnet.files import check_target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a name with pretrained weights, a folder or hf-hub:OWNER/REPO")
+    add("--model", required=True, help=arguments.TRAINED_HELP)
     add("--data", "--data-dir", required=True, metavar="SOURCE", help=arguments.DATA_HELP)
     add("--split", help="default: test, else val, else all images")
     add("--json", action="store_true", help="print one JSON object")
@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> None:
     from timm_foldnet.training import hardware
     from timm_foldnet.training.evaluation import default_split, evaluate
 
-    if args.confusion and not args.confusion.parent.is_dir():
-        raise FoldNetError(f"there is no folder {args.confusion.parent} for the plot. Create it first")
+    if args.confusion:
+        check_target(args.confusion, (".png", ".svg", ".pdf"))
     accelerator = hardware.start(args.amp_dtype, args.threads)
     model = storage.create(args.model, pretrained=True)
     dataset = open_dataset(args.data, args.input_key, args.target_key)
@@ -47,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
         low, high = result["top1_ci95"]
         print(f"{args.model} on {dataset.name} ({split}, {result['samples']:,} images)")
         print(f"top-1  {result['top1']:.2f}%  (95% interval {low:.2f} to {high:.2f})")
+        if abs(result["balanced_top1"] - result["top1"]) > 0.005:
+            print(f"       {result['balanced_top1']:.2f}%  with every class counted equally")
         print(f"top-5  {result['top5']:.2f}%\nloss   {result['loss']:.4f}")
         for name, row in result.get("per_class", {}).items():
             print(f"{row['top1']:6.2f}% of {row['samples']:<6} {name}")

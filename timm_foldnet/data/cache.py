@@ -4,38 +4,26 @@ import hashlib
 import math
 import os
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 from filelock import FileLock
 
 from timm_foldnet.data.dataset import Split
 from timm_foldnet.data.images import Preprocessing
+from timm_foldnet.data.loading import Pixels, Streamed, in_workers
 from timm_foldnet.files import replacing
 from timm_foldnet.progress import tracked
 
 VERSION = 1  # part of every key: raise it when decoding changes
+DECODE_BATCH = 128
 
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "timm-foldnet"
     return Path(os.environ.get("FOLDNET_CACHE") or default)
-
-
-@dataclass(frozen=True)
-class Streamed:
-    """Indexes like the array of all pixels, and decodes what it is asked for."""
-
-    split: Split
-    preprocessing: Preprocessing
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return np.stack([self.preprocessing.pixels(self.split.image(int(row))) for row in rows])
-
-
-Pixels = np.ndarray | Streamed
 
 
 def _shape(split: Split, preprocessing: Preprocessing) -> tuple[int, ...]:
@@ -64,5 +52,8 @@ def write_pixels(split: Split, preprocessing: Preprocessing, path: Path) -> None
     header = {"descr": "|u1", "fortran_order": False, "shape": _shape(split, preprocessing)}
     with replacing(path) as partial, partial.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for row in tracked(range(len(split.labels)), "decoding"):
-            file.write(preprocessing.pixels(split.image(row)).tobytes())
+        parts = np.array_split(np.arange(len(split.labels)), -(-len(split.labels) // DECODE_BATCH))
+        workers = min(16, torch.get_num_threads(), len(parts))
+        batches = in_workers(Streamed(split, preprocessing).__getitem__, parts, workers if workers > 1 else 0)
+        for pixels in tracked(batches, "decoding", len(parts)):
+            file.write(pixels.tobytes())

@@ -11,6 +11,7 @@ from PIL import Image
 
 from timm_foldnet.errors import FoldNetError
 
+LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "target", "category")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -55,7 +56,7 @@ def array_split(pixels: np.ndarray, labels: np.ndarray, fingerprint: str | None 
 
 
 def split_name(name: str) -> str | None:
-    """ "train", "val" or "test" for the usual spellings of those."""
+    """Our name for the usual spellings of a split: train, val or test."""
     return _SPLIT_NAMES.get(name.lower())
 
 

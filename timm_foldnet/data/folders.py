@@ -2,13 +2,14 @@
 
 import os
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image
 
 from timm_foldnet.data.dataset import Dataset, Split, file_fingerprint, indices, ordered, split_name
-from timm_foldnet.data.images import SUFFIXES, read_image
+from timm_foldnet.data.images import is_image_name, read_image
 from timm_foldnet.errors import FoldNetError
 
 
@@ -28,14 +29,19 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not is_clutter(entry.name))
 
 
-def image_files(folder: Path) -> list[str]:
-    """Every image below `folder`, in a fixed order."""
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not is_clutter(name)]
-        wanted = (name for name in names if name[name.rfind(".") :].lower() in SUFFIXES and not is_clutter(name))
-        found += [f"{parent}{os.sep}{name}" for name in wanted]
-    return sorted(found)
+def image_files(folder: Path) -> Iterator[str]:
+    """Every image below `folder`, in a fixed order, holding one folder's names at a time."""
+
+    def refuse(error: OSError) -> None:
+        raise error  # a folder that cannot be listed must not pass for an empty one
+
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        for name in folders:
+            link = Path(parent, name)
+            if link.is_symlink() and Path(parent).resolve().is_relative_to(link.resolve()):
+                raise FoldNetError(f"{link} links to a folder above itself. Remove the link")
+        yield from (f"{parent}{os.sep}{name}" for name in sorted(names) if is_image_name(name) and not is_clutter(name))
 
 
 def open_folder(root: Path) -> Dataset:
@@ -52,12 +58,17 @@ def open_folder(root: Path) -> Dataset:
     listed = {name: files for name, files in listed.items() if files}
     if not listed:
         raise FoldNetError(f"{root} has no images in class folders. Lay them out as {root / 'CLASS' / 'IMAGE.jpg'}")
+    return from_listing(root.name, listed)
+
+
+def from_listing(title: str, listed: dict[str, dict[str, str]]) -> Dataset:
+    """From the class of each file of each split."""
     classes = ordered(label for files in listed.values() for label in files.values())
     splits = {
         name: Split(indices(list(files.values()), classes), _FileImages(list(files)), file_fingerprint(files))
         for name, files in listed.items()
     }
-    return Dataset(root.name, classes, splits)
+    return Dataset(title, classes, splits)
 
 
 def _labelled(folder: Path, split: str) -> dict[str, str]:
@@ -68,7 +79,7 @@ def _labelled(folder: Path, split: str) -> dict[str, str]:
         return _annotated(annotations, folder / "images") if annotations.is_file() else {}
     # macOS stores accents decomposed, so the same class can be spelled two ways.
     files = {path: unicodedata.normalize("NFC", child.name) for child in classes for path in image_files(child)}
-    loose = [path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and not is_clutter(path.name)]
+    loose = [path for path in folder.iterdir() if is_image_name(path.name) and not is_clutter(path.name)]
     if files and (loose := [path for path in loose if path.is_file()]):
         raise FoldNetError(f"{min(loose)} is in no class folder. Move it into one, or out of the dataset")
     return files
@@ -77,7 +88,7 @@ def _labelled(folder: Path, split: str) -> dict[str, str]:
 def _annotated(annotations: Path, images: Path) -> dict[str, str]:
     rows = (line.split() for line in annotations.read_text(encoding="utf-8-sig").splitlines())
     labels = {row[0]: row[1] for row in rows if len(row) > 1}
-    files = image_files(images)
+    files = list(image_files(images))
     if unmatched := labels.keys() ^ {Path(path).name for path in files}:
         raise FoldNetError(f"{min(unmatched)} is in only one of {annotations} and {images}. Unpack the dataset again")
     return {path: labels[Path(path).name] for path in files}

@@ -9,15 +9,35 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from timm.data import create_transform
 from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError, brief
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+# HEIC is listed so that a phone's photos are refused by name, and not passed over.
+SUFFIXES = {
+    ".heic",
+    ".heif",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".avif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+}
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 MAX_PIXELS = 120_000_000
+
+
+def is_image_name(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in SUFFIXES
 
 
 def read_image(source: str | Path | bytes, name: str) -> Image.Image:
@@ -29,13 +49,15 @@ def read_image(source: str | Path | bytes, name: str) -> Image.Image:
             if opened.width * opened.height > MAX_PIXELS:
                 raise ValueError(f"{opened.width}x{opened.height} is past the limit of {MAX_PIXELS:,} pixels")
             image = ImageOps.exif_transpose(opened)
+    except UnidentifiedImageError as error:
+        raise FoldNetError(f"cannot read the image {name}: its format is unknown. Convert or remove it") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise FoldNetError(f"cannot read the image {name}: {brief(error)}. Repair or remove it") from error
     if white := {"I": 65535, "F": 1}.get(image.mode[0]):  # Pillow would clip these values instead of scaling them
         image = Image.fromarray(np.rint(np.asarray(image, float).clip(0, white) * 255 / white).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @dataclass(frozen=True)

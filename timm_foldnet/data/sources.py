@@ -8,6 +8,7 @@ import numpy as np
 from timm_foldnet.data import cifar, prepared
 from timm_foldnet.data.dataset import Dataset, array_split, hold_out
 from timm_foldnet.data.folders import is_clutter, open_folder
+from timm_foldnet.data.label_files import find_label_file, open_label_file
 from timm_foldnet.errors import FoldNetError
 
 HUB_NAMES = {"cifar10": "uoft-cs/cifar10", "cifar100": "uoft-cs/cifar100", "tiny-imagenet": "zh-plus/tiny-imagenet"}
@@ -32,6 +33,8 @@ def open_dataset(source: str, image_key: str | None = None, label_key: str | Non
         return open_hub(HUB_NAMES.get(source, source), image_key, label_key)
     if (path / prepared.INDEX).is_file():
         return prepared.open_prepared(path)
+    if labels := find_label_file(path):
+        return open_label_file(labels, image_key, label_key)
     if parquet := _parquet_files(path):
         from timm_foldnet.data.tables import open_parquet
 

@@ -6,15 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from timm_foldnet.data.dataset import Dataset, Split, file_fingerprint, indices, ordered, split_name
+from timm_foldnet.data.dataset import LABEL_COLUMNS, Dataset, Split, file_fingerprint, indices, ordered, split_name
 from timm_foldnet.data.images import read_image
 from timm_foldnet.errors import FoldNetError, brief
-
-_LABEL_NAMES = ("label", "labels", "fine_label", "class", "target", "category")
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ def _from_tables(
             name, table, image_key, "--input-key", [f.name for f in table.data.schema if _holds_images(f.type)]
         )
         others = [column for column in table.column_names if column != images]
-        named = [column for column in others if column.lower() in _LABEL_NAMES]
+        named = [column for column in others if column.lower() in LABEL_COLUMNS]
         typed = [column for column in others if isinstance(table.features[column], datasets.ClassLabel)]
         if not others and split != "train":
             continue
@@ -109,7 +106,7 @@ def _from_tables(
         raise FoldNetError(f"{name} has no labelled images in a train, val or test split. Check --data")
     classes = list(dict.fromkeys([*declared, *ordered(label for labels, _ in found.values() for label in labels)]))
     splits = {
-        split: Split(np.asarray(indices(labels, classes)), images, f"{fingerprints[split]}/{images.column}")
+        split: Split(indices(labels, classes), images, f"{fingerprints[split]}/{images.column}")
         for split, (labels, images) in found.items()
     }
     return Dataset(name, classes, splits)

@@ -71,10 +71,14 @@ def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x if x.dtype == dtype else x.to(dtype, memory_format=_NHWC)).contiguous(memory_format=_NHWC)
 
 
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def mix(x: Tensor, norm: nn.BatchNorm2d, *parameters: Tensor) -> Tensor:
     """pointwise(norm(gelu(depthwise(x)))), given the weight and bias of each of the three in that order of use."""
     x = _dense(x, working_dtype(x))
-    if norm.training or torch.is_grad_enabled():
+    if norm.training or _needs_gradient(x, *parameters):
         return _Mix.apply(x, norm, *parameters)
     filters, bias, norm_weight, norm_bias, point_weight, point_bias = parameters
     out, taps = torch.empty_like(x), (0,) * filters.shape[-1]
@@ -86,7 +90,7 @@ def mix(x: Tensor, norm: nn.BatchNorm2d, *parameters: Tensor) -> Tensor:
 def activate(z: Tensor, skip: Tensor | None, norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Tensor:
     """norm(gelu(z)) + skip, where `skip` has the shape and dtype of `z`."""
     z, skip = _dense(z, z.dtype), None if skip is None else _dense(skip, z.dtype)
-    if norm.training or torch.is_grad_enabled():
+    if norm.training or _needs_gradient(z, skip, weight, bias):
         return _Activate.apply(z, skip, norm, weight, bias)
     _tasks()
     out, width = torch.empty_like(z), z.shape[1]

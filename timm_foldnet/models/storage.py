@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,15 +14,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path, save_config_for_hf
+from timm.models._input import _filter_model_args
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
-from timm_foldnet.models.config import model_args, parse_name
+from timm_foldnet.models.config import MAX_PARAMETERS, model_args, parse_name
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.registry import register
 from timm_foldnet.models.weights import CONFIG, WEIGHTS
 
 FORMAT_VERSION = 1
+MAX_ARGUMENT, MAX_TENSORS = 50_000, 3000
 
 
 def timm_name(source: str) -> str:
@@ -50,15 +54,16 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
             if pretrained and not (Path(place) / WEIGHTS).is_file():
                 raise FoldNetError(f"{place} has no {WEIGHTS}. Copy the whole folder, or finish its training")
         if scheme:
-            architecture = (load_model_config_from_path if scheme == "local-dir" else load_model_config_from_hf)(place)[
-                1
-            ]
+            read_config = load_model_config_from_path if scheme == "local-dir" else load_model_config_from_hf
+            cfg, architecture, arguments = read_config(place)
         if parse_name(architecture):
             register(architecture)
         if not timm.is_model(architecture):
             close = difflib.get_close_matches(architecture, timm.list_models(), 1)
             hint = f"Did you mean {close[0]}?" if close else "Give a timm name such as foldnet2_h64_n16, or a folder"
             raise FoldNetError(f"unknown model {architecture!r}. {hint}")
+        if scheme and not parse_name(architecture):  # a FoldNet checks its own size
+            _check_foreign_size(architecture, {"num_classes": cfg.get("num_classes"), **arguments})
         return timm.create_model(name, pretrained=pretrained, **kwargs)
     except FoldNetError:
         raise
@@ -70,6 +75,23 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
         raise FoldNetError(
             f"cannot fetch {source}: {brief(error)}. Check the name and the network, or give a local folder"
         ) from error
+
+
+def _check_foreign_size(architecture: str, arguments: dict[str, Any]) -> None:
+    """Build the model with no memory behind it, and stop as soon as it is absurd."""
+    numbers = re.findall(r"(?<![\d.])\d+", json.dumps({k: v for k, v in arguments.items() if k != "num_classes"}))
+    if max(map(int, numbers), default=0) > MAX_ARGUMENT:
+        raise ValueError(f"an argument in its config is past the limit of {MAX_ARGUMENT:,}")
+    tensors = weights = 0
+
+    def count(module: Any, name: str, parameter: torch.Tensor) -> None:
+        nonlocal tensors, weights
+        tensors, weights = tensors + 1, weights + parameter.numel()
+        if tensors > MAX_TENSORS or weights > MAX_PARAMETERS:
+            raise ValueError(f"it is past the limit of {MAX_PARAMETERS:,} parameters in {MAX_TENSORS:,} tensors")
+
+    with register_module_parameter_registration_hook(count), torch.device("meta"):
+        timm.create_model(architecture, device="meta", **_filter_model_args(arguments))
 
 
 def label_names(model: Any) -> list[str] | None:

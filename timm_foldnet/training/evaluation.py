@@ -39,13 +39,16 @@ class Scores:
             "top5": 100 * int(self.in_top5.sum()) / count,
             "loss": float(self.losses.mean(dtype=np.float64)),
             "top1_ci95": [100 * bound for bound in wilson_interval(hits, count)],
+            "balanced_top1": float(np.mean([top1 for top1, _ in self._by_class().values()])),
             "samples": count,
         }
 
     def per_class(self, classes: list[str]) -> dict[str, dict[str, float]]:
-        counts = np.bincount(self.labels)
-        hits = np.bincount(self.labels, self.labels == self.predictions)
-        return {classes[i]: {"top1": 100 * hits[i] / counts[i], "samples": int(counts[i])} for i in counts.nonzero()[0]}
+        return {classes[i]: {"top1": top1, "samples": count} for i, (top1, count) in self._by_class().items()}
+
+    def _by_class(self) -> dict[int, tuple[float, int]]:
+        counts, hits = np.bincount(self.labels), np.bincount(self.labels, self.labels == self.predictions)
+        return {int(i): (float(100 * hits[i] / counts[i]), int(counts[i])) for i in counts.nonzero()[0]}
 
 
 def wilson_interval(hits: int, count: int, z: float = 1.959963984540054) -> tuple[float, float]:
@@ -58,6 +61,18 @@ def model_preprocessing(model: Any, **overrides: Any) -> Preprocessing:
     config = resolve_data_config(overrides, model=model)
     fields: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in config.items()}
     return Preprocessing(**fields)
+
+
+def class_names(model: Any) -> list[str]:
+    names = label_names(model)
+    if names is None or len(names) != model.num_classes:
+        raise FoldNetError("the model's config does not name its classes. Add label_names to its config.json")
+    return names
+
+
+def inference_batch(size: tuple[int, ...], device: torch.device) -> int:
+    """On a CPU, batches that stay in the cache are faster."""
+    return max(8, (2**16 if device.type == "cpu" else 2**21) // math.prod(size))
 
 
 @torch.no_grad()
@@ -73,9 +88,7 @@ def score(
 ) -> Scores:
     """Score `rows` of a split. Each process takes its own share, so no image is counted twice."""
     size = size or preprocessing.input_size[1:]
-    if batch_size is None:  # on a CPU, batches that stay in the cache are faster
-        budget = 2**16 if accelerator.device.type == "cpu" else 2**21
-        batch_size = max(8, budget // math.prod(size))
+    batch_size = batch_size or inference_batch(size, accelerator.device)
     mine = np.arange(len(rows))[accelerator.process_index :: accelerator.num_processes]
     parts = [mine[start : start + batch_size] for start in range(0, len(mine), batch_size)]
     batches = loader.fetch([(rows[part], None) for part in parts])
@@ -102,9 +115,7 @@ def evaluate(
     limit: int | None = None,
 ) -> tuple[Scores, list[str]]:
     """Score a trained model with its own preprocessing, on at most `limit` images. Also returns its class names."""
-    names = label_names(model)
-    if names is None or len(names) != model.num_classes:
-        raise FoldNetError("the model's config names no classes to match. Add label_names to its config.json")
+    names = class_names(model)
     data, preprocessing = dataset.split(split), model_preprocessing(model)
     labels = match(data.labels, dataset.classes, names)
     rows = np.arange(len(labels))[:: math.ceil(len(labels) / (limit or len(labels)))]

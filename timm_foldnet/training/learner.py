@@ -24,6 +24,7 @@ class Learner:
     def __init__(self, model: Any, recipe: Recipe, accelerator: Accelerator, seed: int, recomputes: bool) -> None:
         self.model, self.recipe, self.accelerator, self.seed = model, recipe, accelerator, seed
         self.recomputes = recomputes
+        self.log_prior: Tensor | float = 0.0
         self.average = None
         if recipe.model_ema:  # without the warm-up, a short run's average would stay near its random start
             self.average = ModelEmaV3(model, recipe.model_ema_decay, use_warmup=True)
@@ -35,6 +36,11 @@ class Learner:
         """The model to evaluate and save."""
         return self.average.module if self.average else self.model
 
+    def balance(self, labels: np.ndarray) -> None:
+        """Add the classes' log frequencies to the logits in the loss, so that the model need not learn them."""
+        counts = np.bincount(labels, minlength=self.model.num_classes).clip(min=1)
+        self.log_prior = torch.tensor(np.log(counts / counts.max()), dtype=torch.float32).to(self.accelerator.device)
+
     def step(self, step: int, lr_factor: float, batches: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
         """One optimizer step. Returns this process's summed loss, hits and images, without waiting for the device."""
         recipe, accelerator = self.recipe, self.accelerator
@@ -45,15 +51,15 @@ class Learner:
             torch.cuda.manual_seed(seed)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor
-        if not self.model.training:
-            self.wrapped.train()
+        if self.model.training == recipe.head_only:  # a frozen trunk keeps its BatchNorm statistics too
+            self.wrapped.train(not recipe.head_only)
 
         sums = torch.zeros(3, device=accelerator.device)
         for remaining in reversed(range(recipe.grad_accum_steps)):
             images, targets = next(batches)
             with accelerator.no_sync(self.wrapped) if remaining else nullcontext():
                 logits = self.wrapped(images)
-                loss = F.cross_entropy(logits, targets, label_smoothing=recipe.smoothing)
+                loss = F.cross_entropy(logits + self.log_prior, targets, label_smoothing=recipe.smoothing)
                 # timm's checkpointing runs layers again in the backward pass, which would move their statistics twice.
                 with kept_statistics(self.model) if self.recomputes else nullcontext():
                     # Accelerate divides by its own count of accumulation steps, which a launcher's config may set.

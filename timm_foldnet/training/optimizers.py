@@ -53,12 +53,15 @@ class StackedMuon(torch.optim.Optimizer):
         adamw(parameters, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings)
 
 
+def head_parameters(model: Any) -> set[Tensor]:
+    head = model.get_classifier()
+    return {p for part in (head if isinstance(head, tuple) else (head,)) for p in part.parameters()}
+
+
 def _channel_mixers(model: Any) -> set[Tensor]:
     """The weights of hidden linear layers and dense convolutions."""
-    head = model.get_classifier()
-    outer = {p for part in (head if isinstance(head, tuple) else (head,)) for p in part.parameters()}
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d) and getattr(m, "groups", 1) == 1)
-    return {layer.weight for layer in layers if layer.weight.shape[1] > 4} - outer
+    return {layer.weight for layer in layers if layer.weight.shape[1] > 4} - head_parameters(model)
 
 
 def create_optimizer(model: Any, recipe: Recipe, bf16: bool) -> torch.optim.Optimizer:

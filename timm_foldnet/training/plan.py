@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from timm_foldnet.data.cache import Streamed
 from timm_foldnet.data.dataset import Dataset, Split, hold_out
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import positions, readable
+from timm_foldnet.data.loading import Streamed
 from timm_foldnet.data.sources import locate, open_dataset
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models import storage
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.training.evaluation import model_preprocessing
+from timm_foldnet.training.optimizers import head_parameters
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.recipes import Recipe, resolve_recipe
 
@@ -60,6 +61,8 @@ def make_plan(options: Options, processes: int) -> Plan:
     recipe_name = options.recipe or ("finetune" if pretrained else "fast")
     if recipe_name == "finetune" and not pretrained:
         raise FoldNetError("--recipe finetune starts from trained weights. Add --pretrained")
+    if options.overrides.get("head_only") and not pretrained:
+        raise FoldNetError("--head-only needs trained weights to build on. Add --pretrained")
     Recipe(**options.overrides)  # refuse a bad value before any download
     probe = storage.create(source, False, **options.model_kwargs)
 
@@ -81,6 +84,10 @@ def make_plan(options: Options, processes: int) -> Plan:
         kwargs["img_size"] = size
     model = storage.create(source, pretrained, **(kwargs | options.model_kwargs))
     _fit_head(model, dataset.classes, pretrained)
+    if recipe.head_only:
+        model.requires_grad_(False)
+        for parameter in head_parameters(model):
+            parameter.requires_grad_()
     crop = {} if pretrained else {"crop_pct": 1.0}
     preprocessing = model_preprocessing(model, input_size=(getattr(model, "in_chans", 3), *size), **crop)
     sample = Streamed(train.split, preprocessing)[train.rows[:: len(train.rows) // 256 + 1]]

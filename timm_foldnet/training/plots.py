@@ -9,7 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import write_bytes
 
 MAX_NAMED_CLASSES = 50
@@ -17,10 +16,7 @@ MAX_NAMED_CLASSES = 50
 
 def _save(figure: Figure, path: Path) -> None:
     content = io.BytesIO()
-    try:
-        figure.savefig(content, format=path.suffix[1:] or "png", dpi=120)
-    except ValueError as error:
-        raise FoldNetError(f"cannot write {path}: {error}") from error
+    figure.savefig(content, format=path.suffix[1:], dpi=120)
     write_bytes(path, content.getvalue())
 
 

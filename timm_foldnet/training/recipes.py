@@ -39,6 +39,8 @@ class Recipe:
     full_size_at: float = _option(0.8, "share of the steps after which images have their full size", 0, 1)
     branch_gain: float = _option(0.3, "initial gain of each layer's output in a new FoldNet")
     identity_gain: float = _option(1.0, "what is added to the centre of each depthwise filter in a new FoldNet")
+    balance: bool = _option(False, "learn as if every class had equally many images")
+    head_only: bool = _option(False, "train the classifier alone, and leave the rest of a trained model as it is")
     drop: float = _option(0.0, "dropout before the head", 0, 0.99)
     drop_path: float = _option(0.0, "stochastic depth of the last layer", 0, 0.99)
     model_ema: bool = _option(False, "evaluate and save a moving average of the weights")
@@ -103,6 +105,8 @@ FINETUNE = Recipe(
     decay_all=False,
     sched="cosine",
     warmup_epochs=1.0,
+    smoothing=0.0,
+    balance=True,
     shift=0.125,
     start_scale=1.0,
 )
@@ -114,6 +118,8 @@ def resolve_recipe(name: str, side: int, mirror: bool, overrides: dict[str, Any]
     recipe = RECIPES[name]
     if name == "paper" and side > 32:  # the paper's setting for Tiny ImageNet
         recipe = replace(recipe, epochs=50, batch_size=128)
+    if overrides.get("head_only"):  # a head has nothing to forget
+        recipe = replace(recipe, lr=0.03)
     recipe = replace(recipe, **{"flip": recipe.flip if mirror else "none", **overrides})
     if recipe.warmup_epochs >= recipe.epochs and "warmup_epochs" not in overrides:
         recipe = replace(recipe, warmup_epochs=recipe.epochs / 10)

@@ -39,6 +39,17 @@ class Outcome:
 
 
 def train(options: Options) -> Outcome:
+    try:
+        return _train(options)
+    except RuntimeError as error:
+        if isinstance(error, torch.distributed.DistError) or "gloo" in str(error):  # Gloo has no type of its own
+            raise FoldNetError("lost contact with another process. Run the same command to resume") from error
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            raise FoldNetError("out of memory. Lower --batch-size and raise --grad-accum-steps") from error
+        raise
+
+
+def _train(options: Options) -> Outcome:
     stop = Stop(options.time_limit)
     precision = hardware.choose_precision(options.amp_dtype)
     accelerator = hardware.start(precision, options.threads, options.log_with)
@@ -69,6 +80,8 @@ def train(options: Options) -> Outcome:
         tensors, state = _shared_checkpoint(plan.folder, accelerator)
         notes = _prepare_model(plan, options, batches, state, accelerator)
         learner = Learner(plan.model, plan.recipe, accelerator, options.seed, state.grad_checkpointing)
+        if plan.recipe.balance:
+            learner.balance(batches.labels[batches.rows])
         if tensors:
             learner.restore(tensors, state)
         del tensors

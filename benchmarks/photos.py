@@ -1,0 +1,93 @@
+"""A user's own files: what pretraining is worth, how commands scale with the number of files, and `predict`'s speed."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.commands import MODEL, timed
+from benchmarks.harness import ROOT, last_metrics, race, ratio
+from timm_foldnet.data.folders import image_files, subfolders
+
+FOLDNET = ["-m", "foldnet_launcher"]
+
+
+def link_subset(tiny_imagenet: Path, folder: Path, classes: slice, images: slice) -> Path:
+    for source in subfolders(tiny_imagenet / "train")[classes]:
+        (folder / source.name).mkdir(parents=True)
+        for file in list(image_files(source))[images]:
+            (folder / source.name / Path(file).name).symlink_to(file)
+    return folder
+
+
+def transfer(tiny_imagenet: Path, work: Path) -> list[dict[str, Any]]:
+    """Ten Tiny ImageNet classes, with 50 training and 200 other images each, for weights that know only CIFAR-10."""
+    for split, images in (("train", slice(50)), ("val", slice(50, 250))):
+        link_subset(tiny_imagenet, work / "data" / split, slice(5, None, 20), images)
+    variants = {
+        "from scratch": "--img-size 32 --batch-size 32 --epochs 40",
+        "pretrained": "--pretrained",
+        "pretrained, head only": "--pretrained --head-only",
+    }
+    rows = []
+    for index, (name, flags) in enumerate(variants.items()):
+        timed(["train.py", "--data", work / "data", "--output", work / str(index), "--optimize", *flags.split()])
+        rows.append({"variant": name, "flags": flags, "top1": last_metrics(work / str(index))["eval_top1"]})
+    return rows
+
+
+def watched(command: list[Any], **env: str) -> dict[str, float]:
+    """Wall time, and the peak of the main process's memory without files that it has only mapped."""
+    started, peak = time.perf_counter(), 0
+    process = psutil.Popen(
+        [sys.executable, *map(str, command)], cwd=ROOT, env=os.environ | env, stdout=subprocess.DEVNULL
+    )
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            memory = process.memory_info()
+            peak = max(peak, memory.rss - memory.shared)
+        time.sleep(0.05)
+    if process.returncode:
+        raise RuntimeError(f"{command} failed")
+    return {"seconds": time.perf_counter() - started, "mib": peak / 2**20}
+
+
+def scaling(tiny_imagenet: Path, work: Path) -> list[dict[str, Any]]:
+    """Each command starts with an empty cache of pixels, and with its kernels compiled. Fine-tuning is one epoch."""
+    rows = []
+    for count in (1000, 100_000):
+        data, run = (
+            link_subset(tiny_imagenet, work / str(count), slice(None), slice(count // 200)),
+            work / f"run{count}",
+        )
+        commands: dict[str, list[Any]] = {
+            "fine-tune": ["train", "--pretrained", "--data", data, "--epochs", 1, "--output", run],
+            "eval": ["eval", "--model", run, "--data", data],
+            "predict": ["predict", data, "--model", run, "--output", work / "predictions.csv"],
+        }
+        for name, command in commands.items():
+            measured = watched([*FOLDNET, *command, "--optimize"], FOLDNET_CACHE=str(work / f"cache-{name}"))
+            rows.append({"command": name, "files": count, **measured})
+    return rows
+
+
+def against_timm(tiny_imagenet: Path, work: Path, script: Path) -> dict[str, Any]:
+    data = link_subset(tiny_imagenet, work / "files", slice(None), slice(50))
+    # The script has no flag for importing a plugin.
+    shim = f"import runpy, timm_foldnet; runpy.run_path({str(script)!r}, run_name='__main__')"
+    flags = f"--model {MODEL} --pretrained --device cpu --channels-last --batch-size 64 --workers 2 --label-type none"
+    results = "--results-dir", work, "--results-file", "timm", "--results-format", "csv", "--no-console-results"
+    times = race(
+        {
+            "ours": lambda: timed([*FOLDNET, "predict", data, "--model", MODEL, "--output", work / "ours.csv"]),
+            "timm": lambda: timed(["-c", shim, "--data-dir", data, *flags.split(), *results]),
+            "help": lambda: subprocess.run([sys.executable, *FOLDNET, "--help"], check=True, capture_output=True),
+        },
+        rounds=2,
+    )
+    return {"seconds": times, "speedup": ratio(times["timm"], times["ours"]), "flags": flags}

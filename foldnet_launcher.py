@@ -1,0 +1,33 @@
+"""The `foldnet` command. It stands outside `timm_foldnet` so that its help need not wait for PyTorch to load."""
+
+import argparse
+import sys
+
+COMMANDS = {
+    "train": "train or fine-tune a model",
+    "eval": "measure a model's accuracy",
+    "predict": "classify image files",
+    "export": "write ONNX and torch.export files",
+    "prepare": "decode a dataset for a machine with no network",
+    "list": "show the pretrained checkpoints",
+    "zoo": "train, verify, push and pull checkpoints",
+}
+
+
+def main() -> int:
+    if not sys.argv[1:] or sys.argv[1] not in COMMANDS:
+        from importlib.metadata import version
+
+        parser = argparse.ArgumentParser("foldnet", description="Train, use and share FoldNet models.")
+        parser.add_argument("--version", action="version", version=f"timm-foldnet {version('timm-foldnet')}")
+        commands = parser.add_subparsers(required=True, metavar="COMMAND")
+        for name, summary in COMMANDS.items():
+            commands.add_parser(name, help=summary)
+        parser.parse_args(sys.argv[1:] or ["--help"])  # prints and exits
+    from timm_foldnet import cli
+
+    return cli.main(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,5 +1,0 @@
-import sys
-
-from timm_foldnet.cli import main
-
-sys.exit(main())
