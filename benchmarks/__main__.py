@@ -1,4 +1,4 @@
-"""Measure the given parts on an idle machine, store them in results/, and print the table of all stored results."""
+"""Measure the given parts on an idle machine into results/, then print all results and put them in the docs."""
 
 import argparse
 from collections.abc import Callable
@@ -46,8 +46,7 @@ def main() -> None:
     for part in chosen:
         harness.save(part, parts[part]())
     print(*report.tables().values(), sep="\n\n")
-    if chosen:
-        report.update_docs()
+    report.update_docs()
 
 
 if __name__ == "__main__":

@@ -23,7 +23,6 @@ from timm_foldnet.training.options import Options
 from timm_foldnet.training.plan import make_plan
 
 MODEL, TARGET = "foldnet2_h64_n16", 85.0
-EPOCHS = 9  # enough for the target on held-out training images
 GOAL = 6  # timm's script is given this many times our wall time
 
 
@@ -33,13 +32,14 @@ def timed(command: list[Any], **env: str) -> float:
     return time.perf_counter() - started
 
 
-def ours(data: str, work: Path, epochs: int) -> dict[str, Any]:
+def ours(data: str, work: Path) -> dict[str, Any]:
     """From nothing: the images are decoded and the kernels compiled within the time."""
     work.mkdir(parents=True)
     caches = {name: str(work / name) for name in ("FOLDNET_CACHE", "NUMBA_CACHE_DIR", "HF_DATASETS_CACHE")}
-    command = ["-m", "accelerate.commands.launch", "train.py", "--model", MODEL, "--data", data, "--epochs", epochs]
+    command = ["-m", "accelerate.commands.launch", "train.py", "--model", MODEL, "--data", data]
     wall = timed([*command, "--output", work / "run"], **caches)
-    return {"epochs": epochs, "seconds": wall, "top1": last_metrics(work / "run")["eval_top1"]}
+    last = last_metrics(work / "run")
+    return {"epochs": last["epoch"], "seconds": wall, "top1": last["eval_top1"]}
 
 
 def write_images(data: str, folder: Path, limit: int | None = None) -> Path:
@@ -77,7 +77,7 @@ def peer(data: str, work: Path, script: Path, budget: float) -> dict[str, Any]:
 
 
 def time_to_accuracy(data: str, work: Path, script: Path) -> dict[str, Any]:
-    first = ours(data, work / "ours", EPOCHS)
+    first = ours(data, work / "ours")
     print(first, flush=True)
     return {"ours": first, "timm": peer(data, work / "timm", script, GOAL * first["seconds"])}
 

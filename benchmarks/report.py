@@ -22,13 +22,12 @@ def _speedups(rows: list[Any]) -> str:
     return _span([row["speedup"]["median"] for row in rows], "{:.1f}x")
 
 
-def _steps(rows: list[Any], beside: str, title: str) -> str:
-    lines = [["case", "precision", "ours, ms", "peer, ms", "peer's best setting", "speed-up", title]]
+def _steps(rows: list[Any], *beside: str) -> str:
+    lines = [["case", "precision", "ours", "peer", "peer's best setting", "speed-up", *beside]]
     for row in rows:
-        ms = row["ms"]
-        times = (f"{ms[name]:.1f}" if name in ms else "" for name in (row["setting"], row["peer"], beside))
-        ours, peer, other = times
-        lines.append([row["case"], row["setting"].split()[0], ours, peer, row["peer"], _ratio(row["speedup"]), other])
+        names = row["setting"], row["peer"], *beside
+        ours, peer, *others = (f"{row['ms'][name]:.1f}" if name in row["ms"] else "" for name in names)
+        lines.append([row["case"], row["setting"].split()[0], ours, peer, row["peer"], _ratio(row["speedup"]), *others])
     return table(lines)
 
 
@@ -85,9 +84,9 @@ def _summary() -> str:
 
 def tables() -> dict[str, str]:
     makers: dict[str, Any] = {
-        "training": lambda rows: _steps(rows, "fp32 ours", "ours in fp32, ms"),
-        "gpu": lambda rows: _steps(rows, "fp32 ours", "ours in fp32, ms"),
-        "inference": lambda rows: _steps(rows, "ONNX Runtime", "ONNX Runtime, ms"),
+        "training": lambda rows: _steps(rows, "fp32 ours"),
+        "gpu": lambda rows: _steps(rows, "fp32 ours"),
+        "inference": lambda rows: _steps(rows, "products alone", "ONNX Runtime"),
         "memory": _memory,
         "accuracy": lambda found: table(
             [["script", "epochs", "wall time, s", "top-1"]]

@@ -47,9 +47,9 @@ INFERENCE = (
     Case(64, 16, batch=1),
     Case(64, 16),
     Case(256, 48, batch=1),
-    Case(256, 8),
+    Case(256, 6),
     Case(640, 60, (64, 64), batch=1, fold=3),
-    Case(640, 3, (64, 64), fold=3),
+    Case(640, 2, (64, 64), fold=3),
 )
 
 
@@ -96,6 +96,19 @@ def forward_pass(case: Case, setting: str, device: str = "cpu") -> Work:
             model(images)
 
     return forward
+
+
+def products_alone(case: Case, precision: str) -> Work:
+    """The pointwise convolutions and nothing else: a floor for any implementation that calls the same library."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    x = torch.randn(case.batch, case.size[0] // 2, case.size[1] // 2, case.dim, dtype=dtype).permute(0, 3, 1, 2)
+    weights = torch.randn(case.depth, case.dim, case.dim, 1, 1, dtype=dtype).unbind()
+
+    def products() -> None:
+        for weight in weights:
+            F.conv2d(x, weight)
+
+    return products
 
 
 def onnx_pass(case: Case) -> Work:
@@ -162,5 +175,6 @@ def inference(cases: tuple[Case, ...] = INFERENCE) -> list[dict[str, Any]]:
             peers = [f"{precision}{' weights' * (precision == 'bf16')}{layout}" for layout in LAYOUTS]
             peers += ["bf16 channels-last"] * (precision == "bf16")
             beside = {"ONNX Runtime": onnx_pass(case)} if precision == "fp32" else {}
+            beside["products alone"] = products_alone(case, precision)
             rows.append(compare(case, passes(case, f"{precision} ours"), passes(case, *peers), beside))
     return rows

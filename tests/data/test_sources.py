@@ -65,6 +65,14 @@ def test_clutter_is_passed_over_and_numbers_sort_naturally(tmp_path):
     assert dataset.classes == ["1", "2", "10"] and contents(dataset, "train") == [(1, "1"), (2, "2"), (10, "10")]
 
 
+@pytest.mark.parametrize("split", ["train", "val/bus"])
+def test_classes_beside_a_split_folder_are_ambiguous(tmp_path, split):
+    put(tmp_path / "bus" / "a.png")
+    put(tmp_path / split / "a.png")
+    with pytest.raises(FoldNetError, match="names a split"):
+        open_dataset(str(tmp_path))
+
+
 def test_an_accent_is_one_class_however_it_is_stored(tmp_path):
     put(tmp_path / "train" / "café" / "a.png")
     put(tmp_path / "val" / unicodedata.normalize("NFD", "café") / "a.png")

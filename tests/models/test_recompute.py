@@ -55,8 +55,10 @@ def test_sixty_layers_rebuild_bit_for_bit_under_autocast(dtype, fast, monkeypatc
 
 
 @pytest.mark.parametrize("fold", [2, 3, 4])
-def test_streams_too_large_to_rebuild_are_detected(fold):
+def test_streams_too_large_to_rebuild_are_detected_also_above_frozen_layers(fold):
     model = FoldNet(fold, 8, 6, num_classes=3)
+    for part in (model.stem, model.blocks[0]):
+        part.requires_grad_(fold == 2)
     model.blocks[3].norm2.weight.data.fill_(1e5)
     model.set_grad_checkpointing()
     with pytest.raises(FoldNetError, match="could not rebuild"):

@@ -11,6 +11,7 @@ from PIL import Image
 from timm_foldnet.data.dataset import Dataset, Split, file_fingerprint, indices, ordered, split_name
 from timm_foldnet.data.images import is_image_name, read_image
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.progress import say
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,11 @@ def open_folder(root: Path) -> Dataset:
             raise FoldNetError(f"{roots[name]} and {folder} are both the {name} split. Rename or merge one")
     if not roots and len(folders) == 1 and any(split_name(f.name) for f in subfolders(folders[0])):
         return open_folder(folders[0])  # the folder that an archive unpacks to
-    if roots and "train" not in roots and len(folders) > len(roots):
-        raise FoldNetError(f"{root} mixes class folders with {next(iter(roots.values())).name}/. Move them into train/")
+    if roots and (others := [folder for folder in folders if not split_name(folder.name) and any(image_files(folder))]):
+        if "train" not in roots or not subfolders(roots["train"]):
+            name = next(iter(roots.values())).name
+            raise FoldNetError(f"{root} has classes beside {name}/, which names a split. Move them into a new train/")
+        say(f"{others[0]} is not a train, val or test folder, and is not used")
     listed = {name: _labelled(folder, name) for name, folder in (roots or {"train": root}).items()}
     listed = {name: files for name, files in listed.items() if files}
     if not listed:

@@ -1,5 +1,6 @@
 """Fetching batches of pixels: straight from memory, or through worker processes where each image takes work."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -55,13 +56,19 @@ def _as_is(result: Any) -> Any:
     return result
 
 
+def _leave_process_group(worker: int) -> None:
+    """A signal to the whole group then reaches only the main process, which needs its workers to finish the step."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+
+
 def in_workers(work: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
     """`map(work, items)`, a few items ahead, in this many other processes."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         # With its own generator, the loader leaves the global random state alone.
         options: dict[str, Any] = {"num_workers": workers, "collate_fn": _as_is, "generator": torch.Generator()}
-        results = iter(DataLoader(_Job(work), batch_size=None, sampler=items, **options))
+        results = iter(DataLoader(_Job(work), batch_size=None, sampler=items, worker_init_fn=_leave_process_group, **options))
     for result in results:
         if isinstance(result, FoldNetError):
             raise result

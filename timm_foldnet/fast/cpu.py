@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+import threading
+from functools import lru_cache
 from typing import Any
 
 import numba
@@ -51,9 +53,15 @@ def supports(x: Tensor, width: int, *vectors: Tensor | None) -> bool:
 
 
 def _tasks() -> int:
-    tasks = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(tasks)
-    return tasks
+    """Give Numba PyTorch's number of threads, and return it."""
+    return _set_threads(threading.get_ident(), torch.get_num_threads())
+
+
+@lru_cache(maxsize=1)
+def _set_threads(caller: int, wanted: int) -> int:
+    """Numba keeps a count for each calling thread."""
+    numba.set_num_threads(min(wanted, numba.config.NUMBA_NUM_THREADS))
+    return numba.get_num_threads()
 
 
 def _norm(norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Norm:

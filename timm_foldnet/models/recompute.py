@@ -63,6 +63,12 @@ def _steps(x: Tensor) -> Tensor:
     return x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True).mul_(1 / GRID).round_()
 
 
+def _checksum(stream: Tensor) -> Tensor:
+    """The wrapping sum of the bits. Doubling drops the signs' share, since a rebuilt -0.0 is 0.0."""
+    whole = torch.int32 if stream.dtype == torch.float32 else torch.int64
+    return stream.view(whole).sum(dtype=whole) * 2
+
+
 class Tape:
     """The streams of one forward pass, which can be wound to any layer."""
 
@@ -74,6 +80,7 @@ class Tape:
         # One more stream than is written stays at x_0, for the first layer to read on the way back.
         self.streams = [_steps(x).mul_(GRID)] * min(model.fold, len(self.layers) + 1)
         self.random_states: list[Any] = []
+        self.checksums: list[Tensor] = []  # of each layer's stream, before the layer adds to it
         self.position = 0
         self.finite: Tensor | None = None
 
@@ -86,6 +93,7 @@ class Tape:
         index = self.position
         if index == len(self.random_states):
             self.random_states.append((torch.get_rng_state(), *get_device_states(self.streams[0])))
+            self.checksums.append(_checksum(self.streams[self.layers[index].stream]))
         self.position += 1
         return self._add(index, self._transform(index)[1].detach(), GRID)
 
@@ -100,14 +108,13 @@ class Tape:
             x, out = self._transform(index)
             self._add(index, out, -GRID)
             self.position = index
+            self._verify(index)
             inputs = [
                 tensor for tensor, want in zip((x, *self.layers[index].parameters()), wanted, strict=False) if want
             ]
             edge, dtype = torch.autograd.graph.get_gradient_edge(out), out.dtype
             del out  # the gradient needs only its graph
             found = iter(torch.autograd.grad([edge], inputs, [grad.to(dtype)]) if inputs else ())
-        if index == 0:
-            self._verify()
         return [next(found) if want else None for want in wanted]
 
     def _transform(self, index: int) -> tuple[Tensor, Tensor]:
@@ -134,10 +141,9 @@ class Tape:
                 set_device_states(devices, device_states, device_type=self.device)
             yield
 
-    def _verify(self) -> None:
-        """All streams began as x_0, so any error on the way back leaves them different from each other."""
+    def _verify(self, index: int) -> None:
         assert self.finite is not None
-        same = torch.stack([(stream == self.streams[0]).all() for stream in self.streams[1:]]).all()
+        same = _checksum(self.streams[self.layers[index].stream]) == self.checksums[index]
         exact = same | ~self.finite  # an overflow already shows in the loss
         if self.device == "cuda":
             torch._assert_async(exact, INEXACT)  # no host synchronisation

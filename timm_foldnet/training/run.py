@@ -1,5 +1,6 @@
 """One training run from start to end: set it up, resume it if its folder holds a checkpoint, and train."""
 
+import re
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,8 +42,10 @@ class Outcome:
 def train(options: Options) -> Outcome:
     try:
         return _train(options)
-    except RuntimeError as error:
-        if isinstance(error, torch.distributed.DistError) or "gloo" in str(error):  # Gloo has no type of its own
+    except FoldNetError:
+        raise
+    except RuntimeError as error:  # PyTorch gives these failures no type of their own on a CPU
+        if isinstance(error, torch.distributed.DistError) or re.search("gloo|DataLoader worker", str(error)):
             raise FoldNetError("lost contact with another process. Run the same command to resume") from error
         if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             raise FoldNetError("out of memory. Lower --batch-size and raise --grad-accum-steps") from error
