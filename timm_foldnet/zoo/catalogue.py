@@ -51,6 +51,7 @@ class Entry:
     recipe: str = "fast"
     start: str | None = None  # a smaller checkpoint to grow from
     needs_gpu: bool = False
+    img_size: int | None = None  # in place of the images' own size
 
     @property
     def architecture(self) -> str:
@@ -63,7 +64,8 @@ QUEUE = (
     Entry("foldnet2_h64_n16.cifar10", "cifar10-jpeg", 6),
     Entry("foldnet2_h64_n48.cifar10", "cifar10-jpeg", 25),
     Entry("foldnet2_h256_n48.cifar10", "cifar10-jpeg", 20, IMPROVING, start="foldnet2_h64_n48.cifar10"),
-    Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 30, {"start_scale": 0.375, "full_size_at": 0.9}),
+    # Half-size images buy four times the epochs.
+    Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 30, {"start_scale": 0.625}, img_size=32),
     Entry("foldnet3_h256_n32.tin", "tiny-imagenet", 20, {"cutout": 0.4, "drop_path": 0.1}, needs_gpu=True),
     Entry("foldnet3_h640_n60.tin", "tiny-imagenet", 120, {"mixup": 0.4, "drop_path": 0.1}, needs_gpu=True),
 )

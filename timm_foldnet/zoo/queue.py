@@ -80,7 +80,7 @@ def _options(entry: Entry, job: Job, folder: Path, source: str, start: str | Non
     accelerator = hardware.start(hardware.choose_precision("auto"))
     overrides = entry.overrides | (IMPROVING if start == entry.name else {})
     model = str(folder / "start") if start else entry.architecture
-    options = Options(model, source, entry.recipe, overrides, output=folder / "run")
+    options = Options(model, source, entry.recipe, overrides, img_size=entry.img_size, output=folder / "run")
     planned = (folder / SCHEDULE).exists()
     accelerator.wait_for_everyone()
     if not planned:
@@ -107,6 +107,7 @@ def _command(entry: Entry, start: str | None, settings: dict[str, Any]) -> str:
     """The same run as a line for train.py."""
     words = ["accelerate", "launch", "train.py", "--model", "start" if start else entry.architecture]
     words += ["--data", entry.data, "--recipe", entry.recipe]
+    settings = settings | ({"img_size": entry.img_size} if entry.img_size else {})
     words += [word for name, value in settings.items() for word in (flag(name), str(value))]
     return shlex.join(words)
 
