@@ -12,12 +12,12 @@ VARIANTS = {
     "fast": "",
     "fast, another seed": "--seed 1",
     "AdamW in place of Muon": "--opt adamw",
-    "full-size images, 2 epochs": "--start-scale 1 --epochs 2",
+    "full-size images, 1 epoch": "--start-scale 1 --epochs 1",
     "PyTorch's initial weights": "--identity-gain 0 --branch-gain 1",
     "random in place of alternating flips": "--flip random",
     "no decay of biases and norms": "--no-decay-all",
     "no label smoothing": "--smoothing 0",
-    "the paper's recipe, 2 epochs": "--recipe paper --epochs 2 --workers 0",
+    "the paper's recipe, 1 epoch": "--recipe paper --epochs 1 --workers 0",
     "1 epoch, plain model": "--epochs 1 --no-optimize",
     "1 epoch, fast path": "--epochs 1",
     "1 epoch, fast path, another seed": "--epochs 1 --seed 1",
@@ -28,7 +28,7 @@ def measure(data: str, work: Path, jobs: int | None = None) -> list[dict[str, An
     """One run a core. Finished runs in `work` are not repeated."""
 
     def run(index: int, name: str) -> dict[str, Any]:
-        folder, flags = work / str(index), ["--holdout", "0.1", "--epochs", "3", *VARIANTS[name].split()]
+        folder, flags = work / str(index), ["--holdout", "0.1", "--epochs", "2", *VARIANTS[name].split()]
         timed(["train.py", "--model", MODEL, "--data", data, "--output", folder, *flags], OMP_NUM_THREADS="1")
         last = last_metrics(folder)
         return {"variant": name, "flags": " ".join(flags), "top1": last["eval_top1"], "seconds": last["seconds"]}

@@ -2,7 +2,9 @@ import os
 
 import hypothesis
 import pytest
-from support import write_digit_folder
+
+# Tests run side by side, and idle threads that spin would take the cores from each other. Set before torch loads.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, database=None)
 hypothesis.settings.load_profile("quick")
@@ -17,6 +19,8 @@ def _private_caches(tmp_path_factory):
 @pytest.fixture(scope="session")
 def digit_folder(tmp_path_factory):
     """Real handwritten digits as PNG files: train/ with 20 and val/ with 7 of each of three classes."""
+    from support import write_digit_folder
+
     return write_digit_folder(tmp_path_factory.mktemp("data") / "digit_folder")
 
 

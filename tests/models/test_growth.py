@@ -29,7 +29,7 @@ def test_new_weights_start_to_learn():
     larger = grow(FoldNet(3, 6, 4, num_classes=4), "foldnet3_h10_n8")
     before = {name: p.detach().clone() for name, p in larger.named_parameters()}
     optimizer = torch.optim.Adam(larger.parameters(), 0.01)
-    for _ in range(3):
+    for _ in range(6):  # the gradient passes one more of the four new layers in each step
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(larger(torch.randn(8, 3, 8, 8)), torch.arange(8) % 4).backward()
         optimizer.step()

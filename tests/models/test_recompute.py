@@ -99,9 +99,9 @@ def test_peak_memory_is_flat_in_depth(fast):
     from benchmarks.memory import peak_bytes
 
     def peak(depth):
-        model, images = FoldNet(3, 16, depth, num_classes=3), torch.randn(8, 3, 32, 32)
+        model, images = FoldNet(3, 16, depth, num_classes=3), torch.randn(8, 3, 64, 64)
         (optimize(model) if fast else model).set_grad_checkpointing()
         model(images).sum().backward()
         return peak_bytes(lambda: model(images).sum().backward())
 
-    assert peak(160) < 1.4 * peak(16)  # each layer adds a 5 kB random state to a peak of 2 MB
+    assert peak(160) < peak(16) + 144 * 5200  # a layer adds its 5 kB random state; one activation is 524 kB

@@ -68,11 +68,16 @@ def in_workers(work: Callable[[Any], Any], items: Iterable[Any], workers: int) -
         warnings.filterwarnings("ignore", "This DataLoader will create")
         # With its own generator, the loader leaves the global random state alone.
         options: dict[str, Any] = {"num_workers": workers, "collate_fn": _as_is, "generator": torch.Generator()}
-        results = iter(DataLoader(_Job(work), batch_size=None, sampler=items, worker_init_fn=_leave_process_group, **options))
-    for result in results:
-        if isinstance(result, FoldNetError):
-            raise result
-        yield result
+        results = iter(
+            DataLoader(_Job(work), batch_size=None, sampler=items, worker_init_fn=_leave_process_group, **options)
+        )
+    try:
+        for result in results:
+            if isinstance(result, FoldNetError):
+                raise result
+            yield result
+    finally:
+        del results  # stops the workers now; left to the garbage collector, that takes 5 seconds each
 
 
 def _read(pixels: Pixels, request: Request) -> np.ndarray:

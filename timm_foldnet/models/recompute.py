@@ -25,16 +25,19 @@ INEXACT = (
 )
 
 
-@contextmanager
-def kept_statistics(module: nn.Module) -> Iterator[None]:
-    """Let `module` run a second time without moving its BatchNorm statistics a second time."""
-    originals = [(part, dict(part._buffers)) for part in module.modules() if part._buffers]
-    for part, buffers in originals:
-        part._buffers.update({name: value.clone() for name, value in buffers.items() if value is not None})
-    try:
-        yield
-    finally:
-        for part, buffers in originals:
+class KeptStatistics:
+    """While entered, `module` can run a second time without moving its BatchNorm statistics a second time."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __enter__(self) -> None:
+        self.originals = [(part, dict(part._buffers)) for part in self.module.modules() if part._buffers]
+        for part, buffers in self.originals:
+            part._buffers.update({name: value.clone() for name, value in buffers.items() if value is not None})
+
+    def __exit__(self, *_: object) -> None:
+        for part, buffers in self.originals:
             part._buffers.update(buffers)
 
 
@@ -42,7 +45,7 @@ def checkpointed(module: nn.Module, *inputs: Tensor) -> Tensor:
     """Ordinary checkpointing of one module."""
     if torch.compiler.is_compiling():  # a compiled graph recomputes values, not side effects
         return checkpoint(module, *inputs, use_reentrant=False)
-    return checkpoint(module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), kept_statistics(module)))
+    return checkpoint(module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), KeptStatistics(module)))
 
 
 def checkpointed_layers(model: Any, x: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ class Tape:
         with (
             torch.random.fork_rng(devices, device_type=self.device if devices else "cpu"),
             torch.autocast(self.device, *self.autocast),
-            kept_statistics(self.layers[index]),
+            KeptStatistics(self.layers[index]),
         ):
             torch.set_rng_state(cpu_state)
             if devices:

@@ -122,4 +122,5 @@ def save_model(model: Any, folder: Path, labels: list[str], preprocessing: Any, 
         for key, value in model.state_dict().items()
     }
     write_bytes(folder / WEIGHTS, save(state, {"format": "pt"}))
-    write_json(folder / CONFIG, {**config, "foldnet_format_version": FORMAT_VERSION})
+    # Without "dtype", transformers would compute in the precision that the weights are stored in.
+    write_json(folder / CONFIG, {**config, "dtype": "float32", "foldnet_format_version": FORMAT_VERSION})

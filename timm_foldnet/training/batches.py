@@ -4,7 +4,7 @@ Nothing here has state to save, so a resumed run sees the batches of an unbroken
 for the whole batch before it is divided, so several processes together see the batches of one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from itertools import tee
 
@@ -55,7 +55,7 @@ class Batches:
     def steps(self) -> int:
         return self.steps_per_epoch * self.recipe.epochs
 
-    def starting_at(self, step: int) -> Iterator[tuple[Tensor, Tensor]]:
+    def starting_at(self, step: int) -> Generator[tuple[Tensor, Tensor]]:
         """This process's images and class probabilities for each forward pass from `step` to the end."""
         recipe, device = self.recipe, self.loader.device
         size = self.preprocessing.input_size[1:]

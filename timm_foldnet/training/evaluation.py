@@ -60,6 +60,9 @@ def wilson_interval(hits: int, count: int, z: float = 1.959963984540054) -> tupl
 def model_preprocessing(model: Any, **overrides: Any) -> Preprocessing:
     config = resolve_data_config(overrides, model=model)
     fields: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in config.items()}
+    for key in ("mean", "std"):  # timm keeps three values for a model adapted to one channel
+        if len(fields[key]) != (channels := fields["input_size"][0]):
+            fields[key] = (sum(fields[key]) / len(fields[key]),) * channels
     return Preprocessing(**fields)
 
 

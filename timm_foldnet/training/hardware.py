@@ -16,7 +16,7 @@ from accelerate.utils import DistributedDataParallelKwargs
 
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models.foldnet import FoldNet
-from timm_foldnet.models.recompute import kept_statistics
+from timm_foldnet.models.recompute import KeptStatistics
 
 PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 # Activations (images x positions x width x depth) that the plain model handles in the time that compiling takes.
@@ -105,7 +105,7 @@ def activation_bytes(model: Any, images: torch.Tensor) -> int:
         sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with kept_statistics(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with KeptStatistics(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(images)
     return sum(sizes.values())
 

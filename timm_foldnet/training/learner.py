@@ -14,7 +14,7 @@ from timm.utils import ModelEmaV3
 from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError, brief
-from timm_foldnet.models.recompute import kept_statistics
+from timm_foldnet.models.recompute import KeptStatistics
 from timm_foldnet.training.optimizers import create_optimizer
 from timm_foldnet.training.recipes import Recipe
 from timm_foldnet.training.run_folder import State
@@ -61,7 +61,7 @@ class Learner:
                 logits = self.wrapped(images)
                 loss = F.cross_entropy(logits + self.log_prior, targets, label_smoothing=recipe.smoothing)
                 # timm's checkpointing runs layers again in the backward pass, which would move their statistics twice.
-                with kept_statistics(self.model) if self.recomputes else nullcontext():
+                with KeptStatistics(self.model) if self.recomputes else nullcontext():
                     # Accelerate divides by its own count of accumulation steps, which a launcher's config may set.
                     accelerator.backward(loss * (accelerator.gradient_accumulation_steps / recipe.grad_accum_steps))
             sums[0] += loss.detach() * len(images)

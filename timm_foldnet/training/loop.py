@@ -2,10 +2,13 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch import Tensor
 
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.errors import FoldNetError
@@ -35,9 +38,13 @@ class Loop:
 
     def run(self, stop: Stop, checkpoint_interval: float) -> None:
         """Train until the schedule ends or `stop` asks, and save."""
+        with closing(self.batches.starting_at(self.state.step)) as stream:
+            self._run(stream, stop, checkpoint_interval)
+
+    def _run(self, stream: Iterator[tuple[Tensor, Tensor]], stop: Stop, checkpoint_interval: float) -> None:
         state, batches, accelerator = self.state, self.batches, self.accelerator
         alone_on_cpu = accelerator.device.type == "cpu" and accelerator.num_processes == 1
-        stream, pace = batches.starting_at(state.step), _Pace(batches)
+        pace = _Pace(batches)
         pending = torch.zeros(5, device=accelerator.device)  # loss, hits, images, wish to stop, wish to save
         last_saved = last_read = time.monotonic()
         while state.step < batches.steps:

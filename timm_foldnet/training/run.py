@@ -92,7 +92,7 @@ def _train(options: Options) -> Outcome:
         if main:
             _announce(plan, batches, state, [plan.config["hardware"], *notes])
         if options.log_with:
-            accelerator.project_configuration.set_directories(str(plan.folder))
+            accelerator.project_configuration.logging_dir = str(plan.folder)
             accelerator.init_trackers("logs", plan.config["training"])
         if state.step == batches.steps and main:  # it may have been killed between its last two writes
             loop.publish(last=True)
