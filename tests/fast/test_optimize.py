@@ -75,12 +75,13 @@ def test_inference_matches(fold, dim, kernel, shape, bf16):
     assert distance(found, expected) < (0.02 if bf16 else 2e-6)
 
 
-def test_gelu_is_accurate_to_float32():
-    z = torch.linspace(-12, 12, 16 * 4096).view(1, 64, 64, 16).permute(0, 3, 1, 2).requires_grad_()
+@pytest.mark.parametrize(("dtype", "atol", "rtol"), [(torch.float32, 6e-7, 2e-7), (torch.bfloat16, 5e-4, 2**-8)])
+def test_gelu_is_as_accurate_as_its_type(dtype, atol, rtol):
+    z = torch.linspace(-12, 12, 16 * 4096).view(1, 64, 64, 16).permute(0, 3, 1, 2).to(dtype).requires_grad_()
     norm, exact = nn.BatchNorm2d(16, eps=0).eval(), z.detach().double().requires_grad_()
     found, expected = cpu.activate(z, None, norm, norm.weight, norm.bias), nn.functional.gelu(exact)
     (found.sum() + expected.sum()).backward()
-    assert_close((found.double(), z.grad.double()), (expected, exact.grad), atol=6e-7, rtol=2e-7)
+    assert_close((found.double(), z.grad.double()), (expected, exact.grad), atol=atol, rtol=rtol)
 
 
 @pytest.mark.parametrize("convolution", ["depthwise", "pointwise"])

@@ -54,7 +54,7 @@ def _activate_rows(like: Any, run: Any, row: int, slot: int, tensors: Any, pivot
     width = len(pivot)
     for block in range(block_count(width)):
         c = block_start(block, width)
-        value, slope = gelu(load_run(pointer(z, like), row * width + c, run, width))
+        value, slope = gelu(load_run(pointer(z, like), row * width + c, run, width), like)
         value = value - load(pivot, c)
         store_run(pointer(stored, like), row * width + c, value, width)
         store_run(pointer(slopes, like), row * width + c, slope, width)
@@ -78,7 +78,7 @@ def _finish_rows(like: Any, run: Any, row: int, tensors: Any, table: Any, with_g
         c = block_start(block, width)
         value = load_run(pointer(source, like), row * width + c, run, width)
         if with_gelu is not None:  # decided when compiling
-            value = gelu(value)[0]
+            value = gelu(value, like)[0]
         value = value * load(table, SCALE * width + c) + load(table, SHIFT * width + c)
         if skip:
             value += load_run(pointer(skip, like), row * width + c, run, width)
@@ -105,7 +105,11 @@ def forward(
     pivot = np.empty(width, np.float32)
     for block in range(block_count(width)):
         c = block_start(block, width)
-        store(pivot, c, gelu(load(pointer(z, like), rows // 3 * width + c))[0] if norm[6] else load(floats(norm[2]), c))
+        store(
+            pivot,
+            c,
+            gelu(load(pointer(z, like), rows // 3 * width + c), like)[0] if norm[6] else load(floats(norm[2]), c),
+        )
     partial = np.zeros((_pieces(rows), block_count(width), 2, LANES), np.float32)
     for piece in prange(_pieces(rows)):
         _activate(like, piece, rows, (z, stored, slopes), pivot, partial)

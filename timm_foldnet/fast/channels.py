@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from timm_foldnet.fast.simd import LANES, ROUNDER, copysign, ldexp, maximum, pointer
+from timm_foldnet.fast.simd import LANES, ROUNDER, copysign, ldexp, maximum, minimum, pointer
 
 Norm = tuple[int, int, int, int, float, float, bool]
 inline = njit(cache=True, forceinline=True, error_model="numpy", _nrt=False)
@@ -24,6 +24,18 @@ parallel = njit(cache=True, error_model="numpy", parallel={"prange": True}, nogi
 
 # GELU is a long chain of dependent steps. Taking pixels by the GROUP, and then the rest by ONE, hides the waiting.
 GROUP, ONE = (0,) * 4, (0,)
+# Minimax polynomials, highest power first, for: log2 of the normal distribution's tail on [0, 6]; 2**x on
+# [-0.5, 0.5]; and the density divided by the tail. GELU is then within 3e-7, or 1e-4 for bfloat16.
+_FINE = (
+    (6.1199736e-06, -3.2486423e-05, -0.00049467598, 0.0075082121, -0.052784615, -0.45912033, -1.151115, -0.99999982),
+    (0.0013276501, 0.0096755518, 0.055507133, 0.2402212, 0.69314697, 1.0000001),
+    (-0.0001205186, 0.002542257, -0.022082483, 0.11069716, 0.63617407, 0.79792274),
+)
+_COARSE = (
+    (-0.029185684, -0.48381212, -1.143399, -1.0003341),
+    (0.055171859, 0.24261203, 0.69326103, 0.99992802),
+    (0.056153479, 0.68105745, 0.7879202),
+)
 # Rows of the table that `normalise` fills. The normalised value is stored * SCALE + SHIFT.
 SCALE, SHIFT, MEAN, INVERSE_STD = range(4)
 
@@ -44,17 +56,27 @@ def block_start(block: int, width: int) -> int:
 
 
 @inline
-def gelu(x: Any) -> tuple[Any, Any]:
-    """GELU and its slope, to float32 accuracy. The normal tail is formula 7.1.26 of Abramowitz and Stegun."""
-    power = maximum(x * x * (-0.5 / math.log(2)), -40.0)  # lower values would turn subnormal, which is slow
+def _polynomial(x: Any, coefficients: tuple[float, ...]) -> Any:
+    result = x * coefficients[0] + coefficients[1]
+    for i in range(2, len(coefficients)):
+        result = result * x + coefficients[i]
+    return result
+
+
+@inline
+def _gelu(x: Any, log_tail: Any, power_of_two: Any, density_ratio: Any) -> tuple[Any, Any]:
+    size = minimum(6.0, copysign(x, 1.0))
+    power = _polynomial(size, log_tail)
     rounded = power + ROUNDER
-    f = power - (rounded - ROUNDER)
-    series = ((((1.327647e-3 * f + 9.675541e-3) * f + 5.550713e-2) * f + 0.2402212) * f + 0.6931470) * f + 1.0
-    bell = ldexp(series, rounded)
-    t = 1.0 / (copysign(x, 1.0) * (0.3275911 / math.sqrt(2)) + 1.0)
-    tail = ((((0.5307027145 * t - 0.7265760135) * t + 0.7107068705) * t - 0.142248368) * t + 0.127414796) * t * bell
-    below = copysign(0.5 - tail, x) + 0.5
-    return x * below, x * (1 / math.sqrt(2 * math.pi)) * bell + below
+    tail = ldexp(_polynomial(power - (rounded - ROUNDER), power_of_two), rounded)
+    slope = copysign(0.5 - tail * (1.0 - size * _polynomial(size, density_ratio)), x) + 0.5
+    return maximum(0.0, x) - size * tail, slope
+
+
+@inline
+def gelu(x: Any, like: Any) -> tuple[Any, Any]:
+    """GELU and its slope, as accurate as the type that they are stored in."""
+    return _gelu(x, *_FINE) if isinstance(like, np.float32) else _gelu(x, *_COARSE)
 
 
 @serial

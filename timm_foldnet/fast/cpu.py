@@ -17,7 +17,7 @@ from timm_foldnet.fast.channels import Norm
 from timm_foldnet.fast.simd import LANES
 
 _LIKE = {torch.float32: np.float32(0), torch.bfloat16: np.int16(0)}
-_NHWC = torch.channels_last
+_NHWC, _FLOAT, _PLAIN = torch.channels_last, torch.float32, (nn.Parameter, Tensor)
 
 # Share PyTorch's OpenMP threads: a second pool would spin against the first.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -35,7 +35,7 @@ def working_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
 
 
-def supports(x: Tensor, width: int, *vectors: Tensor | None) -> bool:
+def supports(x: Tensor, width: int, *vectors: Any) -> bool:
     """Whether the kernels can take `x`, with `width` channels and these per-channel parameters.
 
     The kernels read raw memory, so whatever they assume is checked here. The rest takes the plain path.
@@ -45,9 +45,7 @@ def supports(x: Tensor, width: int, *vectors: Tensor | None) -> bool:
     if width < LANES or x.numel() <= x.shape[1]:  # BatchNorm refuses a single pixel in training
         return False
     for v in vectors:
-        if type(v) not in (nn.Parameter, Tensor) or v is None or v.dtype != torch.float32:
-            return False
-        if not (v.is_cpu and v.is_contiguous() and v.shape[0] == width):
+        if type(v) not in _PLAIN or not (v.dtype is _FLOAT and v.is_cpu and v.is_contiguous() and v.size(0) == width):
             return False
     return working_dtype(x) == torch.float32 or torch.is_autocast_enabled("cpu")
 

@@ -98,7 +98,7 @@ def _convolve(plane: Any, y: int, shape: Shape, taps: Taps, filters: Any, block:
 
 @inline
 def _emit(like: Any, z: Any, affine: Any, out: int, slopes: int | None, at: int, width: int, sums: Any) -> Any:
-    value, slope = gelu(z)
+    value, slope = gelu(z, like)
     value = value * affine[0] + affine[1]
     store_run(pointer(out, like), at, value, width)
     if slopes is not None:  # decided when compiling
@@ -175,7 +175,7 @@ def _pivot(like: Any, shape: Shape, taps: Taps, source: int, filters: np.ndarray
             if 0 <= y < height and 0 <= x < columns:
                 value = load(pointer(source, like), (y * columns + x) * width + c)
                 result += value * load(filters, (block * k * k + tap) * LANES)
-        store(pivot, c, gelu(result)[0])
+        store(pivot, c, gelu(result, like)[0])
     return pivot
 
 

@@ -99,7 +99,9 @@ def _copysign(builder: Any, size: Any, sign: Any) -> Any:
     )
 
 
+# Both give `b` if it is NaN.
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 copysign = _elementwise(_copysign)
 # Adding ROUNDER to a small number rounds it, and leaves the whole number in the lowest bits.
 ROUNDER = 1.5 * 2**23
