@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from timm_foldnet import FoldNet, optimize
 from timm_foldnet.fast import cpu
 from timm_foldnet.fast.modules import compiled_transform
+from timm_foldnet.models.recompute import GRID, add_rounded
 
 
 def observe(model, images, bf16=False):
@@ -37,8 +38,8 @@ def assert_as_accurate(plain, images, bf16=False, tolerance=2e-5):
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    calls, mix = [], cpu.mix
-    monkeypatch.setattr(cpu, "mix", lambda *args: (calls.append(1), mix(*args))[1])
+    calls, layer = [], cpu.layer
+    monkeypatch.setattr(cpu, "layer", lambda *args: (calls.append(1), layer(*args))[1])
     return calls
 
 
@@ -79,7 +80,7 @@ def test_inference_matches(fold, dim, kernel, shape, bf16):
 def test_gelu_is_as_accurate_as_its_type(dtype, atol, rtol):
     z = torch.linspace(-12, 12, 16 * 4096).view(1, 64, 64, 16).permute(0, 3, 1, 2).to(dtype).requires_grad_()
     norm, exact = nn.BatchNorm2d(16, eps=0).eval(), z.detach().double().requires_grad_()
-    found, expected = cpu.activate(z, None, norm, norm.weight, norm.bias), nn.functional.gelu(exact)
+    found, expected = cpu.activate(z, norm, norm.weight, norm.bias), nn.functional.gelu(exact)
     (found.sum() + expected.sum()).backward()
     assert_close((found.double(), z.grad.double()), (expected, exact.grad), atol=atol, rtol=rtol)
 
@@ -93,6 +94,13 @@ def test_awkward_channels_are_as_accurate_as_in_the_plain_model(convolution, kin
     layer.bias.data[3] = {"far from zero": 1000, "constant": 2, "dead": -30}[kind]
     layer.weight.data[3] *= kind != "constant"
     assert_as_accurate(model, torch.randn(8, 3, 16, 16), tolerance=1e-4)
+
+
+@given(st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from([GRID, -GRID]), st.integers(1, 40))
+def test_the_exact_sum_has_the_bits_of_its_reference(dtype, step, side):
+    stream = torch.randint(-(2**20), 2**20, (3, 16, side, 23)) * GRID
+    term = (torch.randn_like(stream) * torch.logspace(-5, 3, 23)).to(dtype)
+    assert_close(cpu.add_rounded(stream, term, step), add_rounded(stream, term, step), atol=0, rtol=0)
 
 
 def test_the_kernels_really_run_and_keys_stay(kernel_calls):

@@ -133,37 +133,44 @@ def _correlate(like: Any, piece: int, rows: int, width: int, grad: int, stored: 
 
 
 @inline
-def _propagate(
-    like: Any, piece: int, rows: int, grad: int, stored: int, slopes: int, out: int, table: Any, terms: Any
+def _propagate_rows(
+    like: Any, run: Any, row: int, slot: int, tensors: Any, table: Any, terms: Any, partial: Any
 ) -> None:
+    grad, stored, slopes, out = tensors
     width = table.shape[1]
-    start, _, end = _rows(piece, rows)
-    for row in range(start, end):
-        for block in range(block_count(width)):
-            c = block_start(block, width)
-            at = row * width + c
-            g = load(pointer(stored, like), at) * load(terms, c) + load(terms, width + c)
-            g += load(pointer(grad, like), at) * load(table, SCALE * width + c)
-            store(pointer(out, like), at, g * load(pointer(slopes, like), at))
+    for block in range(block_count(width)):
+        c = block_start(block, width)
+        at = row * width + c
+        g = load_run(pointer(stored, like), at, run, width) * load(terms, c) + load(terms, width + c)
+        g += load_run(pointer(grad, like), at, run, width) * load(table, SCALE * width + c)
+        g = g * load_run(pointer(slopes, like), at, run, width)
+        store_run(pointer(out, like), at, g, width)
+        store(partial, (slot + block) * LANES, load(partial, (slot + block) * LANES) + add_pixels(g))
+
+
+@serial
+def _propagate(like: Any, piece: int, rows: int, tensors: Any, table: Any, terms: Any, partial: Any) -> None:
+    (start, rest, end), slot = _rows(piece, rows), np.intp(piece) * block_count(table.shape[1])
+    for row in range(start, rest, len(GROUP)):
+        _propagate_rows(like, GROUP, row, slot, tensors, table, terms, partial)
+    for row in range(rest, end):
+        _propagate_rows(like, ONE, row, slot, tensors, table, terms, partial)
 
 
 @parallel
 def backward(
-    like: Any,
-    rows: int,
-    grad: int,
-    stored: int,
-    slopes: int,
-    table: np.ndarray,
-    from_batch: bool,
-    grad_z: int,
-    grad_weight: int,
-    grad_bias: int,
+    like: Any, rows: int, grad: int, stored: int, slopes: int, table: Any, from_batch: bool, grad_z: int, vectors: Any
 ) -> None:
+    """Write z's gradient, and into the rows of `vectors` its sum over pixels and the BatchNorm's two gradients."""
     width = table.shape[1]
     partial = np.zeros((_pieces(rows), block_count(width), 2, LANES), np.float32)
     for piece in prange(_pieces(rows)):
         _correlate(like, piece, rows, width, grad, stored, partial)
-    terms = normalise_backward(table, total(partial, width), rows, from_batch, grad_weight, grad_bias)
+    results = np.intp(vectors[1].ctypes.data), np.intp(vectors[2].ctypes.data)
+    terms = normalise_backward(table, total(partial, width), rows, from_batch, results[0], results[1])
+    sums = np.zeros((_pieces(rows), block_count(width), 1, LANES), np.float32)
     for piece in prange(_pieces(rows)):
-        _propagate(like, piece, rows, grad, stored, slopes, grad_z, table, terms)
+        _propagate(like, piece, rows, (grad, stored, slopes, grad_z), table, terms, sums)
+    summed = total(sums, width)
+    for c in range(width):
+        vectors[0, c] = summed[0, c]

@@ -1,6 +1,7 @@
 """The CPU kernels as differentiable operations on tensors. Callers check `supports` first."""
 
 import ctypes
+import math
 import platform
 import threading
 from functools import lru_cache
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from timm_foldnet.fast import activation, depthwise, folding
+from timm_foldnet.fast import activation, depthwise, folding, streams
 from timm_foldnet.fast.channels import Norm
 from timm_foldnet.fast.simd import LANES
 
@@ -66,8 +67,9 @@ def _norm(norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Norm:
     buffers: Any = norm._buffers
     momentum = norm.momentum
     if norm.training:
-        buffers["num_batches_tracked"].add_(1)
-        momentum = 1 / int(buffers["num_batches_tracked"]) if momentum is None else momentum
+        batches = buffers["num_batches_tracked"].numpy()
+        batches += 1
+        momentum = 1 / batches if momentum is None else momentum
     mean, var = buffers["running_mean"], buffers["running_var"]
     addresses = weight.data_ptr(), bias.data_ptr(), mean.data_ptr(), var.data_ptr()
     return *addresses, float(norm.eps), float(momentum or 0), norm.training
@@ -81,99 +83,130 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def mix(x: Tensor, norm: nn.BatchNorm2d, *parameters: Tensor) -> Tensor:
-    """pointwise(norm(gelu(depthwise(x)))), given the weight and bias of each of the three in that order of use."""
-    x = _dense(x, working_dtype(x))
-    if norm.training or _needs_gradient(x, *parameters):
-        return _Mix.apply(x, norm, *parameters)
-    filters, bias, norm_weight, norm_bias, point_weight, point_bias = parameters
-    out, taps = torch.empty_like(x), (0,) * filters.shape[-1]
-    addresses = x.data_ptr(), filters.data_ptr(), bias.data_ptr(), _norm(norm, norm_weight, norm_bias), out.data_ptr()
-    depthwise.infer(_LIKE[x.dtype], _tasks(), tuple(x.shape), taps, *addresses)
-    return torch.conv2d(out, point_weight, point_bias)
-
-
-def activate(z: Tensor, skip: Tensor | None, norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Tensor:
-    """norm(gelu(z)) + skip, where `skip` has the shape and dtype of `z`."""
-    z, skip = _dense(z, z.dtype), None if skip is None else _dense(skip, z.dtype)
-    if norm.training or _needs_gradient(z, skip, weight, bias):
-        return _Activate.apply(z, skip, norm, weight, bias)
+def activate(z: Tensor, norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Tensor:
+    """norm(gelu(z))."""
     _tasks()
-    out, width = torch.empty_like(z), z.shape[1]
+    z = _dense(z, z.dtype)
+    if norm.training or _needs_gradient(z, weight, bias):
+        return _Activate.apply(z, norm, weight, bias)
+    return _activate_frozen(z, None, _norm(norm, weight, bias))
+
+
+def layer(x: Tensor, skip: Tensor | None, norms: tuple[nn.BatchNorm2d, nn.BatchNorm2d], *parameters: Tensor) -> Tensor:
+    """F(x) + skip, given the weight and bias of each of F's four parts in their order of use."""
+    x = _dense(x, working_dtype(x))
+    skip = None if skip is None else _dense(skip, x.dtype)
+    if norms[0].training or norms[1].training or _needs_gradient(x, skip, *parameters):
+        return _Layer.apply(x, skip, norms, *parameters)
+    filters, bias, weight1, bias1, point_weight, point_bias, weight2, bias2 = parameters
+    mixed, taps = torch.empty_like(x), (0,) * filters.size(3)
+    addresses = x.data_ptr(), filters.data_ptr(), bias.data_ptr(), _norm(norms[0], weight1, bias1), mixed.data_ptr()
+    depthwise.infer(_LIKE[x.dtype], _tasks(), tuple(x.shape), taps, *addresses)
+    return _activate_frozen(torch.conv2d(mixed, point_weight, point_bias), skip, _norm(norms[1], weight2, bias2))
+
+
+def add_rounded(stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
+    """`models.recompute.add_rounded` in one pass."""
+    _tasks()
+    term, stream = _dense(term, term.dtype), _dense(stream, _FLOAT)
+    out = torch.empty_like(stream)
+    addresses = stream.data_ptr(), term.data_ptr(), out.data_ptr()
+    return out, torch.from_numpy(streams.add_rounded(_LIKE[term.dtype], term.numel(), *addresses, step))
+
+
+def _activate_frozen(z: Tensor, skip: Tensor | None, norm: Norm) -> Tensor:
+    z = _dense(z, z.dtype)
+    out, width = torch.empty_like(z), z.size(1)
     addresses = z.data_ptr(), 0 if skip is None else skip.data_ptr(), out.data_ptr()
-    activation.infer(_LIKE[z.dtype], z.numel() // width, width, *addresses, _norm(norm, weight, bias))
+    activation.infer(_LIKE[z.dtype], z.numel() // width, width, *addresses, norm)
     return out
 
 
-class _Mix(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, norm: nn.BatchNorm2d, *parameters: Tensor) -> Tensor:
-        filters, bias, norm_weight, norm_bias, point_weight, point_bias = parameters
-        like, stored, slopes = _LIKE[x.dtype], torch.empty_like(x), torch.empty_like(x)
-        ctx.taps, ctx.from_batch = (0,) * filters.shape[-1], norm.training
-        inputs = x.data_ptr(), filters.data_ptr(), bias.data_ptr(), _norm(norm, norm_weight, norm_bias)
-        ctx.table = depthwise.forward(
-            like, _tasks(), tuple(x.shape), ctx.taps, *inputs, stored.data_ptr(), slopes.data_ptr()
-        )
-        weight, shift = x.new_empty(point_weight.shape), x.new_empty(point_bias.shape)
-        folding.forward(
-            like, point_weight.data_ptr(), point_bias.data_ptr(), ctx.table, weight.data_ptr(), shift.data_ptr()
-        )
-        ctx.save_for_backward(x, stored, slopes, weight, filters, point_weight)
-        # As a convolution the product goes to oneDNN, which is twice as fast as MKL's on AMD processors.
-        return torch.conv2d(stored, weight, shift)
+def _activate_forward(ctx: Any, z: Tensor, skip: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the two tensors that the backward pass needs."""
+    out, stored, slopes, width = torch.empty_like(z), torch.empty_like(z), torch.empty_like(z), z.size(1)
+    addresses = (
+        z.data_ptr(),
+        0 if skip is None else skip.data_ptr(),
+        out.data_ptr(),
+        stored.data_ptr(),
+        slopes.data_ptr(),
+    )
+    ctx.last_norm = activation.forward(_LIKE[z.dtype], z.numel() // width, width, *addresses, norm), norm[6]
+    return out, stored, slopes
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *images, weight, filters, point_weight = ctx.saved_tensors
-        x, stored, slopes = (_dense(image, weight.dtype) for image in images)
-        filters, point_weight, width = filters.contiguous(), point_weight.contiguous(), x.shape[1]
-        grad, grad_weight, grad_bias = torch.ops.aten.convolution_backward.default(
-            grad, stored, weight, [width], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, True]
-        )
-        grad, grad_weight, grad_bias = _dense(grad, x.dtype), grad_weight.float().contiguous(), grad_bias.float()
-        sums = folding.backward(point_weight.data_ptr(), ctx.table, grad_weight.data_ptr(), grad_bias.data_ptr())
-        grad_x = torch.empty_like(x)
-        grads = torch.empty_like(filters), *(torch.empty_like(grad_bias) for _ in range(3))
-        depthwise.backward(
-            _LIKE[x.dtype],
-            _tasks(),
-            tuple(x.shape),
-            ctx.taps,
-            tuple(tensor.data_ptr() for tensor in (x, stored, slopes, grad, grad_x)),
-            filters.data_ptr(),
-            ctx.table,
-            sums,
-            ctx.from_batch,
-            tuple(tensor.data_ptr() for tensor in grads),
-        )
-        return grad_x, None, *grads, grad_weight, grad_bias
+
+def _activate_backward(ctx: Any, grad: Tensor, stored: Tensor, slopes: Tensor, vectors: Tensor) -> Tensor:
+    """The gradient of z. The first rows of `vectors` get its sum over pixels, and the BatchNorm's gradients."""
+    grad_z, like, rows = torch.empty_like(stored), _LIKE[stored.dtype], stored.numel() // stored.size(1)
+    addresses = grad.data_ptr(), stored.data_ptr(), slopes.data_ptr()
+    activation.backward(like, rows, *addresses, *ctx.last_norm, grad_z.data_ptr(), vectors.numpy())
+    return grad_z
+
+
+def _pointwise_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of a 1x1 convolution's input and, in float32, of its weight."""
+    if grad.dtype is _FLOAT:  # as a convolution it goes to oneDNN, which is twice as fast as MKL on AMD processors
+        settings = None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, False]
+        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(grad, x, weight, *settings)
+        return _dense(grad_x, _FLOAT), grad_weight.contiguous()
+    width = x.size(1)
+    rows = x.numel() // width
+    parts = math.gcd(rows, _tasks())  # one product a thread is faster than one product shared
+    shape, strides = (parts, rows // parts, width), (rows // parts * width, width, 1)
+    grads, inputs = grad.as_strided(shape, strides), x.as_strided(shape, strides)
+    grad_weight = torch.bmm(grads.mT, inputs).sum(0, dtype=_FLOAT).view(weight.shape)
+    return torch.matmul(grads, weight.view(width, width)), grad_weight
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, skip: Tensor | None, norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Tensor:
-        _tasks()
-        out, stored, slopes, width = torch.empty_like(z), torch.empty_like(z), torch.empty_like(z), z.shape[1]
-        addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (z, skip, out, stored, slopes))
-        ctx.table = activation.forward(_LIKE[z.dtype], z.numel() // width, width, *addresses, _norm(norm, weight, bias))
-        ctx.from_batch = norm.training
-        ctx.save_for_backward(stored, slopes)
+    def forward(ctx: Any, z: Tensor, norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Tensor:
+        out, *kept = _activate_forward(ctx, z, None, _norm(norm, weight, bias))
+        ctx.save_for_backward(*kept)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         stored, slopes = (_dense(image, image.dtype) for image in ctx.saved_tensors)
-        grad, width = _dense(grad, stored.dtype), stored.shape[1]
-        grads = torch.empty_like(stored), *(stored.new_empty(width, dtype=torch.float32) for _ in range(2))
-        activation.backward(
-            _LIKE[stored.dtype],
-            stored.numel() // width,
-            *(tensor.data_ptr() for tensor in (grad, stored, slopes)),
-            ctx.table,
-            ctx.from_batch,
-            *(tensor.data_ptr() for tensor in grads),
+        vectors = stored.new_empty((3, stored.size(1)), dtype=_FLOAT)
+        return _activate_backward(ctx, _dense(grad, stored.dtype), stored, slopes, vectors), None, *vectors[1:]
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, skip: Tensor | None, norms: Any, *parameters: Tensor) -> Tensor:
+        filters, bias, weight1, bias1, point_weight, point_bias, weight2, bias2 = parameters
+        like, stored, slopes = _LIKE[x.dtype], torch.empty_like(x), torch.empty_like(x)
+        ctx.sizes, ctx.from_batch = (tuple(x.shape), (0,) * filters.size(3)), norms[0].training
+        inputs = x.data_ptr(), filters.data_ptr(), bias.data_ptr(), _norm(norms[0], weight1, bias1)
+        ctx.table = depthwise.forward(like, _tasks(), *ctx.sizes, *inputs, stored.data_ptr(), slopes.data_ptr())
+        weight, shift = x.new_empty(point_weight.shape), x.new_empty(point_bias.shape)
+        originals = point_weight.data_ptr(), point_bias.data_ptr()
+        folding.forward(like, *originals, ctx.table, weight.data_ptr(), shift.data_ptr())
+        z = _dense(torch.conv2d(stored, weight, shift), x.dtype)
+        out, *kept = _activate_forward(ctx, z, skip, _norm(norms[1], weight2, bias2))
+        ctx.save_for_backward(x, stored, slopes, *kept, weight, filters, point_weight)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *images, weight, filters, point_weight = ctx.saved_tensors
+        # A hook on saved tensors, such as offloading, may hand them back in another layout.
+        grad, x, stored, slopes, *kept = (image.contiguous(memory_format=_NHWC) for image in (grad, *images))
+        filters, point_weight = filters.contiguous(), point_weight.contiguous()
+        vectors = point_weight.new_empty((6, x.size(1)))
+        point_bias, weight2, bias2, bias, weight1, bias1 = vectors.unbind()  # each is that parameter's gradient
+        grad_mixed, grad_weight = _pointwise_backward(
+            _activate_backward(ctx, grad, kept[0], kept[1], vectors), stored, weight
         )
-        return grads[0], grad if ctx.needs_input_grad[1] else None, None, grads[1], grads[2]
+        sums = folding.backward(point_weight.data_ptr(), ctx.table, grad_weight.data_ptr(), point_bias.data_ptr())
+        grad_x, grad_filters = torch.empty_like(x), torch.empty_like(filters)
+        tensors = x.data_ptr(), stored.data_ptr(), slopes.data_ptr(), grad_mixed.data_ptr(), grad_x.data_ptr()
+        results = grad_filters.data_ptr(), bias.data_ptr(), weight1.data_ptr(), bias1.data_ptr()
+        statistics = ctx.table, sums, ctx.from_batch
+        depthwise.backward(_LIKE[x.dtype], _tasks(), *ctx.sizes, tensors, filters.data_ptr(), *statistics, results)
+        grad_skip = grad if ctx.needs_input_grad[1] else None
+        return grad_x, grad_skip, None, grad_filters, bias, weight1, bias1, grad_weight, point_bias, weight2, bias2

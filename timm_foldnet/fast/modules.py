@@ -61,7 +61,7 @@ class FastStem(Stem):
             if x.is_cpu and _untouched(self, _STEM):
                 norm, z = self.norm, self.conv(x)
                 if cpu.supports(z, z.shape[1], *_affine(norm), *_statistics(norm)):
-                    return cpu.activate(z, None, norm, *_affine(norm))
+                    return cpu.activate(z, norm, *_affine(norm))
                 return norm(self.act(z))
         return super().forward(x)
 
@@ -78,6 +78,12 @@ class FastLayer(Layer):
         drop_path: Any = self._modules["drop_path"]
         fused = None if drop_path.training and getattr(drop_path, "drop_prob", 1) else self._fused(x, skip)
         return super().forward(x, skip) if fused is None else fused
+
+    def add_rounded(self, stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
+        plain = not (term.is_cpu and stream.dtype == torch.float32 and stream.shape == term.shape)
+        if plain or term.dtype not in (torch.float32, torch.bfloat16) or term.numel() % cpu.LANES:
+            return super().add_rounded(stream, term, step)
+        return cpu.add_rounded(stream, term, step)
 
     def _fused(self, x: Tensor, skip: Tensor | None) -> Tensor | None:
         if not (_eager(x) and _untouched(self, _LAYER)):
@@ -97,7 +103,7 @@ class FastLayer(Layer):
             and (skip is None or (skip.is_cpu and skip.shape == x.shape and skip.dtype == cpu.working_dtype(x)))
         ):
             return None
-        return cpu.activate(cpu.mix(x, norm1, *first), skip, norm2, *second)
+        return cpu.layer(x, skip, (norm1, norm2), *first, *second)
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _plain(self, Layer)

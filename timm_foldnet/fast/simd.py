@@ -92,17 +92,19 @@ def _ldexp(builder: Any, value: Any, power: Any) -> Any:
     return builder.bitcast(builder.add(builder.bitcast(value, WORDS), exponent), FLOATS)
 
 
-def _copysign(builder: Any, size: Any, sign: Any) -> Any:
-    kind = ir.FunctionType(FLOATS, [FLOATS, FLOATS])
-    return builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, f"llvm.copysign.v{LANES}f32"), [size, sign]
-    )
+def _call(builder: Any, name: str, *values: Any) -> Any:
+    kind = ir.FunctionType(FLOATS, [FLOATS] * len(values))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{LANES}f32"), values)
 
 
+rounded_product = _elementwise(lambda builder, a, b: _call(builder, "rint", builder.fmul(a, b)))
+add_bits = _elementwise(
+    lambda builder, a, b: builder.bitcast(builder.add(*(builder.bitcast(v, WORDS) for v in (a, b))), FLOATS)
+)
 # Both give `b` if it is NaN.
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
-copysign = _elementwise(_copysign)
+copysign = _elementwise(lambda builder, a, b: _call(builder, "copysign", a, b))
 # Adding ROUNDER to a small number rounds it, and leaves the whole number in the lowest bits.
 ROUNDER = 1.5 * 2**23
 # ldexp(value, n + ROUNDER) is value * 2**n.

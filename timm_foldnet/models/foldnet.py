@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from timm_foldnet.graph.wiring import skip_sources, stream_indices
 from timm_foldnet.models.config import check_size, refresh_cfg
-from timm_foldnet.models.recompute import checkpointed, checkpointed_layers
+from timm_foldnet.models.recompute import add_rounded, checkpointed, checkpointed_layers
 
 
 class Stem(nn.Module):
@@ -48,6 +48,10 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.transform(x) + skip  # Equation 2: x_l = F_l(x_{l-1}) + x_skip(l)
+
+    def add_rounded(self, stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
+        """The sum as reversible training makes it."""
+        return add_rounded(stream, term, step)
 
 
 class FoldNet(nn.Module):

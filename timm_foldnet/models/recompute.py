@@ -66,10 +66,15 @@ def _steps(x: Tensor) -> Tensor:
     return x.detach().to(torch.promote_types(x.dtype, torch.float32), copy=True).mul_(1 / GRID).round_()
 
 
-def _checksum(stream: Tensor) -> Tensor:
-    """The wrapping sum of the bits. Doubling drops the signs' share, since a rebuilt -0.0 is 0.0."""
+def add_rounded(stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
+    """Add the rounded `term` if `step` is GRID, or take it away if -GRID. Also a checksum of the stream without it.
+
+    The checksum is the wrapping sum of the bits, doubled to drop the signs, since a rebuilt -0.0 is 0.0.
+    """
+    steps = _steps(term)
+    result = torch.add(stream, steps, alpha=step, out=steps)
     whole = torch.int32 if stream.dtype == torch.float32 else torch.int64
-    return stream.view(whole).sum(dtype=whole) * 2
+    return result, (stream if step > 0 else result).view(whole).sum(dtype=whole) * 2
 
 
 class Tape:
@@ -85,20 +90,23 @@ class Tape:
         self.random_states: list[Any] = []
         self.checksums: list[Tensor] = []  # of each layer's stream, before the layer adds to it
         self.position = 0
+        self.latest = -1, x
         self.finite: Tensor | None = None
 
     def finish(self, x: Tensor) -> Tensor:
-        self.finite = x.detach().sum().isfinite()
-        return x.to(self.dtype)
+        self.finite = self.streams[self.layers[-1].stream].sum().isfinite()
+        return x
 
     def advance(self) -> Tensor:
-        """Run the next layer."""
+        """Run the next layer, and return its sum in the model's own precision."""
         index = self.position
-        if index == len(self.random_states):
+        if first_time := index == len(self.random_states):
             self.random_states.append((torch.get_rng_state(), *get_device_states(self.streams[0])))
-            self.checksums.append(_checksum(self.streams[self.layers[index].stream]))
+        checksum = self._add(index, self._transform(index)[1].detach(), GRID)
+        if first_time:
+            self.checksums.append(checksum)
         self.position += 1
-        return self._add(index, self._transform(index)[1].detach(), GRID)
+        return self._input(index + 1).detach()
 
     def rewind(self, index: int, grad: Tensor, wanted: tuple[bool, ...]) -> list[Tensor | None]:
         """Undo layer `index`, and return the wanted gradients of its input and parameters."""
@@ -109,9 +117,8 @@ class Tape:
             self.rewind(self.position - 1, grad, ())
         with self._replaying(index):
             x, out = self._transform(index)
-            self._add(index, out, -GRID)
+            self._verify(index, self._add(index, out.detach(), -GRID))
             self.position = index
-            self._verify(index)
             inputs = [
                 tensor for tensor, want in zip((x, *self.layers[index].parameters()), wanted, strict=False) if want
             ]
@@ -120,16 +127,22 @@ class Tape:
             found = iter(torch.autograd.grad([edge], inputs, [grad.to(dtype)]) if inputs else ())
         return [next(found) if want else None for want in wanted]
 
+    def _input(self, index: int) -> Tensor:
+        """What layer `index` reads. The last one is remembered, which saves converting it twice."""
+        if self.latest[0] != index:
+            self.latest = index, self.streams[self.layers[index - 1].stream if index else -1].to(self.dtype)
+        return self.latest[1]
+
     def _transform(self, index: int) -> tuple[Tensor, Tensor]:
         # Gradients are on in both directions, so that both take the same kernels and get the same bits.
-        x = self.streams[self.layers[index - 1].stream if index else -1].detach().requires_grad_()
+        x = self._input(index).detach().requires_grad_()
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            return x, self.layers[index].transform(x.to(self.dtype))
+            return x, self.layers[index].transform(x)
 
     def _add(self, index: int, out: Tensor, step: float) -> Tensor:
-        stream, steps = self.layers[index].stream, _steps(out)
-        self.streams[stream] = torch.add(self.streams[stream], steps, alpha=step, out=steps)
-        return steps.detach()
+        layer = self.layers[index]
+        self.streams[layer.stream], checksum = layer.add_rounded(self.streams[layer.stream], out, step)
+        return checksum
 
     @contextmanager
     def _replaying(self, index: int) -> Iterator[None]:
@@ -144,10 +157,9 @@ class Tape:
                 set_device_states(devices, device_states, device_type=self.device)
             yield
 
-    def _verify(self, index: int) -> None:
+    def _verify(self, index: int, checksum: Tensor) -> None:
         assert self.finite is not None
-        same = _checksum(self.streams[self.layers[index].stream]) == self.checksums[index]
-        exact = same | ~self.finite  # an overflow already shows in the loss
+        exact = (checksum == self.checksums[index]) | ~self.finite  # an overflow already shows in the loss
         if self.device == "cuda":
             torch._assert_async(exact, INEXACT)  # no host synchronisation
         elif not exact:
