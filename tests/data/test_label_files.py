@@ -60,6 +60,7 @@ def test_json_lines_with_splits_and_an_unlabelled_test_split(read):
         (CLEAN + "e.png,cat\n", "line 5: there is no image 'e.png'"),
         (CLEAN + "a.png,café\n", "line 5: a.png is listed before"),
         (CLEAN.replace("PNG,cat", "PNG,Cat"), "line 4: 'Cat' may be the class 'cat'"),
+        (CLEAN.replace("PNG,cat", "PNG,\uff43at."), "may be the class 'cat'"),
         (CLEAN.replace("PNG,cat", "PNG,"), "line 4: there is no class"),
         (CLEAN.replace("café", "café, black"), "line 3 has more cells"),
         ("file,colour,shape\na.png,red,round\n", "--target-key"),

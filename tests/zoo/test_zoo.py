@@ -67,6 +67,14 @@ def test_a_worse_run_never_replaces_a_checkpoint(zoo_train, monkeypatch, tmp_pat
     assert len(metrics(next((tmp_path / "work").glob("*-from-*/run")))) == 1
 
 
+def test_a_better_run_from_the_start_replaces_a_checkpoint_and_what_grows_from_it(zoo_train, tmp_path):
+    zoo_train(SMALL, "--epochs", 1)
+    assert "written to" in zoo_train(SMALL, "--again", "--epochs", 15)
+    records = weights.read_records(tmp_path / "hub")
+    assert [stage["recipe"]["epochs"] for stage in records[SMALL]["training"]] == [15]
+    assert records[GROWN]["scores"] == records[SMALL]["scores"]
+
+
 def test_the_table_2_queue_is_the_papers():
     entries = catalogue.QUEUES["table2"]
     assert [catalogue.paper_top1(e.name) for e in entries] == [70.89, 71.43, 71.49, 71.47, 72.01, 72.59, 72.64, 72.67]

@@ -37,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=arguments.seconds, metavar="30m", help="training time for each checkpoint (default: its own)")
     add("--epochs", type=arguments.positive, metavar="N", help="a fixed schedule in place of a budget")
     add("--time-limit", type=arguments.seconds, metavar="9m", help="save and stop after this long")
-    add("--improve", action="store_true", help="continue from checkpoints that the zoo already has")
+    mode = commands[train].add_mutually_exclusive_group()
+    mode.add_argument("--improve", action="store_true", help="continue from checkpoints that the zoo already has")
+    mode.add_argument("--again", action="store_true", help="train those from the start, and keep the better")
     add("--work", type=Path, default=Path("runs/zoo"), metavar="DIR", help="for the run folders (default: runs/zoo)")
     commands[verify].add_argument("--quick", action="store_true", help="measure accuracy on a sample")
     add = commands[push].add_argument
@@ -61,7 +63,7 @@ def train(args: argparse.Namespace) -> None:
     if unknown := [name for name in args.names if name not in known]:
         choices = ", ".join([*QUEUES, *(entry.name for entry in QUEUES["zoo"])])
         raise FoldNetError(f"no queue or checkpoint is called {unknown[0]!r}. Choose from: {choices}")
-    job = Job(args.hub, args.work, dict(args.data), args.budget, args.epochs, args.time_limit, args.improve)
+    job = Job(args.hub, args.work, dict(args.data), args.budget, args.epochs, args.time_limit, args.improve, args.again)
     for line in work_through([entry for name in args.names or ["zoo"] for entry in known[name]], job):
         if os.environ.get("RANK", "0") == "0":
             print(line, flush=True)

@@ -87,7 +87,7 @@ def _key(column: str) -> str:
 
 def _meaning(label: str) -> str:
     """What is left of a class name without the differences that typing and spreadsheets bring in."""
-    return re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", label.casefold())
+    return re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", unicodedata.normalize("NFKC", label).casefold().rstrip("."))
 
 
 def _json_rows(text: str) -> Iterator[Row]:

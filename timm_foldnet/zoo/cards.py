@@ -98,8 +98,8 @@ def _terms(data: Record) -> str:
 
 
 _METHOD = (
-    "Each figure is from one run's last epoch, measured in float32 with the stored weights. Settings were chosen on "
-    "images held out from the training split. No ImageNet weights or teacher were used."
+    "Each figure is from one run's last epoch, measured in float32 with the stored weights. The recipe was tuned on "
+    "images held out from CIFAR-10's training split. No ImageNet weights or teacher were used."
 )
 _LIMITS = (
     "A classifier gives every image one of its own classes, also an image that shows none of them. Small training "

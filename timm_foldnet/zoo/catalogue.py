@@ -62,10 +62,10 @@ class Entry:
 IMPROVING = {"start_scale": 1.0, "muon_lr": 0.005, "lr": 0.003}
 QUEUE = (
     Entry("foldnet2_h64_n16.cifar10", "cifar10-jpeg", 6),
-    Entry("foldnet2_h64_n48.cifar10", "cifar10-jpeg", 25),
-    Entry("foldnet2_h256_n48.cifar10", "cifar10-jpeg", 20, IMPROVING, start="foldnet2_h64_n48.cifar10"),
+    Entry("foldnet2_h64_n48.cifar10", "cifar10-jpeg", 60),
+    Entry("foldnet2_h256_n48.cifar10", "cifar10-jpeg", 45, IMPROVING, start="foldnet2_h64_n48.cifar10"),
     # Half-size images buy four times the epochs.
-    Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 30, {"start_scale": 0.625}, img_size=32),
+    Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 45, {"start_scale": 0.625}, img_size=32),
     Entry("foldnet3_h256_n32.tin", "tiny-imagenet", 20, {"cutout": 0.4, "drop_path": 0.1}, needs_gpu=True),
     Entry("foldnet3_h640_n60.tin", "tiny-imagenet", 120, {"mixup": 0.4, "drop_path": 0.1}, needs_gpu=True),
 )

@@ -17,7 +17,7 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.fast import optimize
 from timm_foldnet.files import read_json, write_json
 from timm_foldnet.models.registry import grow
-from timm_foldnet.models.weights import FORMAT_VERSION, read_records
+from timm_foldnet.models.weights import FORMAT_VERSION, WEIGHTS, read_records
 from timm_foldnet.training import hardware
 from timm_foldnet.training.learner import Learner
 from timm_foldnet.training.options import Options
@@ -39,6 +39,7 @@ class Job:
     epochs: int | None = None  # in place of fitting to a budget
     time_limit: float | None = None
     improve: bool = False  # continue from the checkpoints that the zoo already has
+    again: bool = False  # train those from the start
 
 
 def work_through(entries: Sequence[Entry], job: Job) -> Iterator[str]:
@@ -48,12 +49,13 @@ def work_through(entries: Sequence[Entry], job: Job) -> Iterator[str]:
     for entry in entries:
         held, folder = read_records(job.hub), job.work / entry.name
         source = job.sources.get(entry.data) or DATA[entry.data].source
-        if entry.name in held and job.improve:  # each published checkpoint is continued in a folder of its own
-            folder = job.work / f"{entry.name}-from-{held[entry.name]['sha256']['model.safetensors'][:8]}"
+        if entry.name in held and (job.improve or job.again):  # each challenge to a checkpoint has its own folder
+            digest = held[entry.name]["sha256"][WEIGHTS][:8]
+            folder = job.work / f"{entry.name}-{'from' if job.improve else 'against'}-{digest}"
         elif entry.name in held:
-            yield f"{entry.name}: in the zoo already; --improve continues from it"
+            yield f"{entry.name}: in the zoo already; --improve continues from it, and --again starts afresh"
             continue
-        start = entry.name if entry.name in held else entry.start
+        start = entry.name if entry.name in held and job.improve else entry.start
         if source is None:
             yield f"{entry.name}: skipped, it needs --data {entry.data}=SOURCE"
         elif entry.needs_gpu and not torch.cuda.is_available():
