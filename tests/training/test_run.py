@@ -149,7 +149,7 @@ def test_moved_data_resumes_and_other_images_do_not(train, refused, digit_folder
     moved = shutil.copytree(digit_folder, tmp_path / "moved")
     assert "resuming" in train("run", "--data", moved, "--time-limit", 0)[1]
     shutil.copy(moved / "train/one/0.png", moved / "train/two/0.png")
-    assert "pixels" in refused("train", *TINY, "--data", moved, "--epochs", 2, "--output", folder)
+    assert "its images" in refused("train", *TINY, "--data", moved, "--epochs", 2, "--output", folder)
 
 
 def test_a_non_finite_loss_stops_and_keeps_the_last_good_state(train, refused, digit_folder, monkeypatch):
@@ -204,6 +204,14 @@ def test_a_corrupt_image_is_named(refused, digit_folder, tmp_path, mode):
     (data / "val/two/22.png").write_bytes(b"oops")
     line = refused("train", *TINY, "--data", data, "--output", tmp_path / "run", mode)
     assert line.startswith("error: cannot read the image") and "22.png" in line
+
+
+def test_all_corrupt_images_are_named_at_once(refused, digit_folder, tmp_path):
+    data = shutil.copytree(digit_folder, tmp_path / "data")
+    for name in ("one/a.jpg", "two/b.HEIC", "zero/c.png"):
+        (data / "train" / name).touch()
+    line = refused("train", *TINY, "--data", data, "--output", tmp_path / "run")
+    assert [line.count(name) for name in ("a.jpg", "b.HEIC", "c.png")] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("arguments", ["--data cifar10", "--model hf-hub:someone/model"])

@@ -64,6 +64,7 @@ def options_from(args: argparse.Namespace) -> Options:
 
 
 def run(args: argparse.Namespace) -> int:
+    from timm_foldnet.training.evaluation import wilson_interval
     from timm_foldnet.training.run import train
 
     if args.push_to_hub:
@@ -75,7 +76,11 @@ def run(args: argparse.Namespace) -> int:
         print(f"Saved at step {outcome.step} of {outcome.steps}. Run the same command to continue.")
     elif outcome.is_main_process:
         last = outcome.history[-1]
-        print(f"Finished: top-1 {last['eval_top1']:.2f}% on {last['eval_samples']:,} {outcome.split} images.")
+        top1, count = last["eval_top1"], last["eval_samples"]
+        low, high = wilson_interval(round(top1 * count / 100), count)
+        print(
+            f"Finished: top-1 {top1:.2f}% on {count:,} {outcome.split} images (95% interval {low:.1%} to {high:.1%})."
+        )
         print(f"The model is in {outcome.folder}")
         if args.push_to_hub:
             print(remote.push(outcome.folder, args.push_to_hub, args.private))

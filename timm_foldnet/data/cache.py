@@ -11,7 +11,7 @@ import psutil
 import torch
 from filelock import FileLock
 
-from timm_foldnet.data.dataset import Split
+from timm_foldnet.data.dataset import Split, naming_all_unreadable
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.loading import Pixels, Streamed, in_workers
 from timm_foldnet.files import replacing
@@ -50,7 +50,7 @@ def load_pixels(split: Split, preprocessing: Preprocessing, stream: bool | None 
 
 def write_pixels(split: Split, preprocessing: Preprocessing, path: Path) -> None:
     header = {"descr": "|u1", "fortran_order": False, "shape": _shape(split, preprocessing)}
-    with replacing(path) as partial, partial.open("wb") as file:
+    with naming_all_unreadable(split), replacing(path) as partial, partial.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         parts = np.array_split(np.arange(len(split.labels)), -(-len(split.labels) // DECODE_BATCH))
         workers = min(16, torch.get_num_threads(), len(parts))

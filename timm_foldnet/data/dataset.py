@@ -2,15 +2,20 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from timm_foldnet.data.images import UnreadableImage
 from timm_foldnet.errors import FoldNetError
 
+SEARCH_SECONDS = 20
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "target", "category")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -48,6 +53,23 @@ class _ArrayImages:
     def __call__(self, index: int) -> Image.Image:
         pixels = self.pixels[index]
         return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
+
+
+@contextmanager
+def naming_all_unreadable(split: Split) -> Iterator[None]:
+    """After one unreadable image, spend a little time looking for others, so that one round of repairs will do."""
+    try:
+        yield
+    except UnreadableImage as first:
+        others, deadline = [], time.monotonic() + SEARCH_SECONDS
+        for row in takewhile(lambda _: time.monotonic() < deadline, range(len(split.labels))):
+            try:
+                split.image(row)
+            except UnreadableImage as error:
+                others += [error.args[0]] * (error.args != first.args)
+        if not others:
+            raise
+        raise FoldNetError(f"{first}. So too {len(others):,} more: {', '.join(others[:20])}") from first
 
 
 def array_split(pixels: np.ndarray, labels: np.ndarray, fingerprint: str | None = None) -> Split:

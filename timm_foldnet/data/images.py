@@ -36,6 +36,13 @@ FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 MAX_PIXELS = 120_000_000
 
 
+class UnreadableImage(FoldNetError):
+    """Its arguments are the image's name and the cause."""
+
+    def __str__(self) -> str:
+        return "cannot read the image {}: {}. Repair, convert or remove it".format(*self.args)
+
+
 def is_image_name(name: str) -> bool:
     return name[name.rfind(".") :].lower() in SUFFIXES
 
@@ -50,9 +57,9 @@ def read_image(source: str | Path | bytes, name: str) -> Image.Image:
                 raise ValueError(f"{opened.width}x{opened.height} is past the limit of {MAX_PIXELS:,} pixels")
             image = ImageOps.exif_transpose(opened)
     except UnidentifiedImageError as error:
-        raise FoldNetError(f"cannot read the image {name}: its format is unknown. Convert or remove it") from error
+        raise UnreadableImage(name, "its format is unknown") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise FoldNetError(f"cannot read the image {name}: {brief(error)}. Repair or remove it") from error
+        raise UnreadableImage(name, brief(error)) from error
     if white := {"I": 65535, "F": 1}.get(image.mode[0]):  # Pillow would clip these values instead of scaling them
         image = Image.fromarray(np.rint(np.asarray(image, float).clip(0, white) * 255 / white).astype(np.uint8))
     if image.has_transparency_data:

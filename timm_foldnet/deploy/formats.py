@@ -22,7 +22,7 @@ def _cell(text: str) -> str:
 
 def write_text(predictions: Iterable[Prediction], out: TextIO) -> None:
     for prediction in predictions:
-        classes = ", ".join(f"{name} {share:.1%}" for name, share in prediction.classes)
+        classes = "; ".join(f"{name} {share:.1%}" for name, share in prediction.classes)
         print(f"{prediction.file}: {classes or 'unreadable'}".encode(errors="backslashreplace").decode(), file=out)
 
 

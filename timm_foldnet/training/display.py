@@ -28,7 +28,7 @@ class Display:
         loss, hits, images = sums
         epoch = (step - 1) * self.epochs // self.steps + 1
         text = (
-            f"epoch {epoch}/{self.epochs}  loss {loss / images:.3f}  top-1 {100 * hits / images:.1f}%  {self._pace()}"
+            f"epoch {epoch}/{self.epochs}  loss {loss / images:.3f}  train {100 * hits / images:.1f}%  {self._pace()}"
         )
         if self.console is None:
             say(f"{text}  (step {step}/{self.steps})")
@@ -43,7 +43,7 @@ class Display:
 
     def epoch(self, row: dict[str, Any], split: str) -> None:
         self.message(
-            f"epoch {row['epoch']}/{self.epochs}  loss {row['train_loss']:.3f}  top-1 {row['train_top1']:.1f}%  "
+            f"epoch {row['epoch']}/{self.epochs}  loss {row['train_loss']:.3f}  train {row['train_top1']:.1f}%  "
             f"{split} {row['eval_top1']:.2f}%  {self._pace()}"
         )
         self.shown = time.monotonic()

@@ -1,9 +1,11 @@
 """The training loop."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -140,8 +142,9 @@ class _Pace:
 
     def update(self, step: int) -> tuple[float, float]:
         now, steps = time.monotonic(), self.batches.steps
-        self.marks = [*self.marks[-199:], (now, step)]
-        per_step = (now - self.marks[0][0]) / max(1, step - self.marks[0][1])
+        self.marks = [*self.marks[-30:], (now, step)]
+        # The median leaves out the pauses to compile, evaluate and save.
+        per_step = statistics.median([(b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(self.marks)] or [0.0])
         ahead = self.areas[min(99, 100 * step // steps) :]
         left = per_step * (steps - step) * sum(ahead) / len(ahead) / ahead[0]
         return self.batches.images_per_step / per_step if per_step else 0.0, left

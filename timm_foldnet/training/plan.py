@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from timm_foldnet.data.dataset import Dataset, Split, hold_out
+from timm_foldnet.data.dataset import Dataset, Split, hold_out, naming_all_unreadable
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import positions, readable
 from timm_foldnet.data.loading import Streamed
@@ -68,7 +68,8 @@ def make_plan(options: Options, processes: int) -> Plan:
 
     dataset = open_dataset(options.data, options.input_key, options.target_key)
     train, monitor = _parts(dataset, options.holdout)
-    size = _input_size(probe, train, options, pretrained)
+    with naming_all_unreadable(train.split):
+        size = _input_size(probe, train, options, pretrained)
     recipe = resolve_recipe(recipe_name, max(size), dataset.mirror, options.overrides)
     recipe = _fit_to_data(recipe, len(train.rows), processes, "epochs" in options.overrides or recipe_name == "paper")
     if not isinstance(probe, FoldNet):  # other families may need one size, or pool a small image to nothing
@@ -84,15 +85,16 @@ def make_plan(options: Options, processes: int) -> Plan:
         kwargs["img_size"] = size
     model = storage.create(source, pretrained, **(kwargs | options.model_kwargs))
     _fit_head(model, dataset.classes, pretrained)
+    if isinstance(model, FoldNet) and not pretrained:
+        _initialise(model, recipe)
     if recipe.head_only:
         model.requires_grad_(False)
         for parameter in head_parameters(model):
             parameter.requires_grad_()
     crop = {} if pretrained else {"crop_pct": 1.0}
     preprocessing = model_preprocessing(model, input_size=(getattr(model, "in_chans", 3), *size), **crop)
-    sample = Streamed(train.split, preprocessing)[train.rows[:: len(train.rows) // 256 + 1]]
-    if isinstance(model, FoldNet) and not pretrained:
-        _initialise(model, recipe)
+    with naming_all_unreadable(train.split):
+        sample = Streamed(train.split, preprocessing)[train.rows[:: len(train.rows) // 256 + 1]]
 
     name = storage.timm_name(source)
     data = {"classes": _digest("\0".join(dataset.classes).encode()), "holdout": options.holdout}

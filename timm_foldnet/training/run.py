@@ -148,6 +148,6 @@ def _announce(plan: Plan, batches: Batches, state: State, notes: list[str]) -> N
     size = "x".join(map(str, plan.preprocessing.input_size))
     say(f"model   {plan.model_name}, {parameters:,} parameters{shape}")
     say(f"data    {plan.dataset.name}: {images}, {len(plan.dataset.classes)} classes, {size}")
-    say(f"plan    {plan.recipe.epochs} epochs of {batches.steps_per_epoch} steps of {batches.images_per_step} images")
+    say(f"plan    {plan.recipe.epochs}-epoch schedule, {batches.steps:,} steps of {batches.images_per_step} images")
     say(f"device  {', '.join(notes)}")
     say(f"output  {plan.folder}" + (f", resuming at step {state.step} of {batches.steps}" if state.step else ""))

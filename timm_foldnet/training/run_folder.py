@@ -58,14 +58,16 @@ def claimed(folder: Path, config: dict[str, Any]) -> Iterator[None]:
 
 def _check_same(folder: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
     changes = [
-        f"{key} was {stored[part].get(key)}, now {value}"
-        for part in ("model", "data", "training")
+        # The data's entries are counts and digests, which would tell the user nothing.
+        "its images, classes or their preprocessing differ" if part == "data" else f"{key} was {before}, now {value}"
+        for part in ("model", "training", "data")
         for key, value in config[part].items()
-        if stored[part].get(key) != value
+        if (before := stored[part].get(key)) != value
     ]
+    changes = list(dict.fromkeys(changes))
     if changes:
         raise FoldNetError(
-            f"{folder} holds a different run ({'; '.join(changes[:3])}). Repeat its settings, or use a new --output"
+            f"{folder} holds a different run ({'; '.join(changes[:3])}). To start a new one, choose another --output"
         )
     if not (folder / CHECKPOINT).exists():
         raise FoldNetError(f"{folder} holds a model but no {CHECKPOINT} to resume from. Choose another --output")

@@ -74,6 +74,8 @@ def _training(record: Record) -> str:
         if number:
             parts[-1] = parts[-1][:-1] + ". The folder `start` holds the weights so far, after `timm_foldnet.grow`:"
         parts.append(_code(stage["command"], "sh"))
+    if record["data"].get("key") == "cifar10-jpeg":
+        parts.append("`cifar10-jpeg` stands for a folder that holds the JPEG copy.")
     return "\n\n".join(parts)
 
 
