@@ -67,6 +67,13 @@ def test_a_worse_run_never_replaces_a_checkpoint(zoo_train, monkeypatch, tmp_pat
     assert len(metrics(next((tmp_path / "work").glob("*-from-*/run")))) == 1
 
 
+def test_a_grown_run_that_falls_below_its_origin_is_not_admitted(zoo_train, monkeypatch, tmp_path):
+    zoo_train(SMALL, "--epochs", 15)
+    monkeypatch.setitem(catalogue.QUEUES, "zoo", [Entry(LARGE, "cifar10-jpeg", 1, {"lr": 30.0}, start=SMALL)])
+    assert f"kept the checkpoint {SMALL}" in zoo_train("--epochs", 1)
+    assert not (tmp_path / "hub" / LARGE).exists()
+
+
 def test_a_better_run_from_the_start_replaces_a_checkpoint_and_what_grows_from_it(zoo_train, tmp_path):
     zoo_train(SMALL, "--epochs", 1)
     assert "written to" in zoo_train(SMALL, "--again", "--epochs", 15)

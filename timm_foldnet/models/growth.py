@@ -9,6 +9,9 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models.config import model_args
 from timm_foldnet.models.foldnet import FoldNet
 
+# Adam and Muon move all the zero weights at once. At full gain, the new channels would then drown the old ones.
+NEW_GAIN = 0.1
+
 
 def layer_places(fold: int, old_depth: int, new_depth: int) -> list[int]:
     """Where each old layer goes. New ones come in groups that return the streams to their order, evenly spread."""
@@ -36,6 +39,9 @@ def grown_state(old: dict[str, Tensor], target: Any) -> dict[str, Tensor]:
         torch.default_generator.manual_seed(0)
         blank = FoldNet(**model_args(target), in_chans=in_chans, num_classes=0, device="cpu")
     new = blank.to(torch.promote_types(old["stem.conv.weight"].dtype, torch.float32)).state_dict()
+    for key, value in new.items():
+        if key.endswith(("norm.weight", "norm1.weight", "norm2.weight")):
+            value[old_dim:] = NEW_GAIN
     for layer in set(range(len(target.blocks))) - set(places):
         new[f"blocks.{layer}.norm2.weight"].zero_()
     for key, value in old.items():

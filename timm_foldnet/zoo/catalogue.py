@@ -70,7 +70,10 @@ QUEUE = (
     Entry("foldnet3_h640_n60.tin", "tiny-imagenet", 120, {"mixup": 0.4, "drop_path": 0.1}, needs_gpu=True),
 )
 # Checkpoints that hold no weights, and are grown from another when they are loaded.
-GROWN = {"foldnet3_h640_n60.grown_tin": "foldnet3_h128_n16.tin"}
+GROWN = {
+    "foldnet2_h256_n48.grown_cifar10": "foldnet2_h64_n48.cifar10",
+    "foldnet3_h640_n60.grown_tin": "foldnet3_h128_n16.tin",
+}
 
 # The paper does not give Mixup's alpha. 1.0 is the value that Mixup's authors use for small images.
 _TABLE_2: dict[str, dict[str, Any]] = {"paper_tin": {"epochs": 100}, "paper_mixup_tin": {"epochs": 100, "mixup": 1.0}}

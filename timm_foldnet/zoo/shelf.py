@@ -56,10 +56,13 @@ def admit(hub: Path, entry: Entry, run: Path, earlier: list[Record], dataset: Da
     ):
         stage(half=False)
         scores = full
-    if (folder / RECORD).exists():
-        held = measure(folder)["top1"] if (folder / WEIGHTS).exists() else read_json(folder / RECORD)["scores"]["top1"]
-        if held >= scores["top1"]:
-            return f"{entry.name}: kept the checkpoint with {held:.2f}%; the new run has {scores['top1']:.2f}%"
+    for rival in (hub / name for name in (entry.name, entry.start) if name and (hub / name / RECORD).exists()):
+        held = measure(rival)["top1"] if (rival / WEIGHTS).exists() else read_json(rival / RECORD)["scores"]["top1"]
+        # A grown model may equal the one it grew from, but not fall below it.
+        if held > scores["top1"] or (held == scores["top1"] and rival == folder):
+            return (
+                f"{entry.name}: kept the checkpoint {rival.name} with {held:.2f}%; this run has {scores['top1']:.2f}%"
+            )
     accelerator.wait_for_everyone()
     if accelerator.is_main_process:
         data = {key: value for key, value in asdict(DATA[entry.data]).items() if key != "source"}
