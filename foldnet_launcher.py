@@ -1,6 +1,8 @@
 """The `foldnet` command. It stands outside `timm_foldnet` so that its help need not wait for PyTorch to load."""
 
 import argparse
+import atexit
+import gc
 import sys
 
 COMMANDS = {
@@ -24,7 +26,13 @@ def main() -> int:
         for name, summary in COMMANDS.items():
             commands.add_parser(name, help=summary)
         parser.parse_args(sys.argv[1:] or ["--help"])  # prints and exits
+    # PyTorch's imports make many objects and no garbage. Scanning them, now and again at exit, takes about a second.
+    gc.disable()
     from timm_foldnet import cli
+
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.freeze)
 
     return cli.main(sys.argv[1:])
 

@@ -30,7 +30,8 @@ class Case:
         return f"h{self.dim} n{self.depth}, {self.size[0]}x{self.size[1]}, batch {self.batch}{kernel}"
 
 
-# Time is proportional to depth, so the slow cases are shallow. The kernels were tuned on the first three.
+# Time is proportional to depth, so the slow cases are shallow.
+# The kernels were tuned on the first three and on batch 16.
 TRAINING = (
     Case(64, 16),
     Case(128, 4, (64, 64), 32),
