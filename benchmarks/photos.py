@@ -88,6 +88,6 @@ def against_timm(tiny_imagenet: Path, work: Path, script: Path) -> dict[str, Any
             "timm": lambda: timed(["-c", shim, "--data-dir", data, *flags.split(), *results]),
             "help": lambda: subprocess.run([sys.executable, *FOLDNET, "--help"], check=True, capture_output=True),
         },
-        rounds=2,
+        rounds=5,
     )
     return {"seconds": times, "speedup": ratio(times["timm"], times["ours"]), "flags": flags}

@@ -17,7 +17,8 @@ class Segmenter(nn.Module):
         super().__init__()
         self.backbone: Any = timm.create_model("foldnet2_h64_n16", pretrained=True, features_only=True)
         # Every level has the same resolution, so the levels join with no pyramid.
-        channels = sum(self.backbone.feature_info.channels())
+        levels: Any = self.backbone.feature_info
+        channels = sum(levels.channels())
         self.head = nn.Sequential(nn.BatchNorm2d(channels), nn.Conv2d(channels, classes, 1))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:

@@ -50,7 +50,8 @@ def _files(inputs: Sequence[Path]) -> Iterator[str]:
 def count_files(inputs: Sequence[Path]) -> int:
     total = 0
     for path in inputs:
-        if not (count := path.exists() and sum(1 for _ in _files([path]))):
+        count = sum(1 for _ in _files([path])) if path.exists() else 0
+        if not count:
             raise FoldNetError(f"there is no image at {path}. Give image files, or folders that hold some")
         total += count
     return total
