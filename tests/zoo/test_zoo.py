@@ -13,6 +13,8 @@ from timm_foldnet.zoo import catalogue, shelf
 from timm_foldnet.zoo.catalogue import Entry
 
 SMALL, LARGE, GROWN = "foldnet2_h16_n2.test", "foldnet2_h20_n4.test", "foldnet2_h24_n6.grown_test"
+# The first step decays every weight to zero, which leaves the model at chance.
+RUINOUS = {"lr": 1e-9, "muon_lr": 1e-9, "weight_decay": 1e9, "warmup_epochs": 0}
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def test_a_larger_budget_buys_more_epochs(zoo_train, tmp_path):
 def test_a_worse_run_never_replaces_a_checkpoint(zoo_train, monkeypatch, tmp_path):
     zoo_train(SMALL, "--epochs", 15)
     before = (tmp_path / "hub" / SMALL / "model.safetensors").read_bytes()
-    monkeypatch.setattr("timm_foldnet.zoo.queue.IMPROVING", {"lr": 30.0, "weight_decay": 0.0})
+    monkeypatch.setattr("timm_foldnet.zoo.queue.IMPROVING", RUINOUS)
     assert "kept the checkpoint" in zoo_train(SMALL, "--improve", "--epochs", 1)
     assert (tmp_path / "hub" / SMALL / "model.safetensors").read_bytes() == before
     assert len(metrics(next((tmp_path / "work").glob("*-from-*/run")))) == 1
@@ -69,7 +71,7 @@ def test_a_worse_run_never_replaces_a_checkpoint(zoo_train, monkeypatch, tmp_pat
 
 def test_a_grown_run_that_falls_below_its_origin_is_not_admitted(zoo_train, monkeypatch, tmp_path):
     zoo_train(SMALL, "--epochs", 15)
-    monkeypatch.setitem(catalogue.QUEUES, "zoo", [Entry(LARGE, "cifar10-jpeg", 1, {"lr": 30.0}, start=SMALL)])
+    monkeypatch.setitem(catalogue.QUEUES, "zoo", [Entry(LARGE, "cifar10-jpeg", 1, RUINOUS, start=SMALL)])
     assert f"kept the checkpoint {SMALL}" in zoo_train("--epochs", 1)
     assert not (tmp_path / "hub" / LARGE).exists()
 
