@@ -1,8 +1,9 @@
 """Classifying image files, a batch at a time, in memory that does not grow with their number."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from timm_foldnet.fast import optimize
 from timm_foldnet.progress import tracked
 from timm_foldnet.training import hardware
 from timm_foldnet.training.evaluation import class_names, inference_batch, model_preprocessing
+
+# Seconds an image. Below this, on two cores, workers cost the model's threads more than they save.
+QUICK_DECODE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,11 @@ def predict(
     model = model.to(device).eval()
     if hardware.fast_path_pays(model, preprocessing.input_size, total, device, False) if fast is None else fast:
         optimize(model)
-    files, workers = _files(inputs), hardware.default_workers() if total > size else 0
-    batches = in_workers(_Decoder(preprocessing), iter(lambda: list(islice(files, size)), []), workers)
+    files, decode, started = _files(inputs), _Decoder(preprocessing), time.perf_counter()
+    first = decode(list(islice(files, size)))
+    quick = device.type == "cpu" and hardware.cores() <= 2 and time.perf_counter() - started < size * QUICK_DECODE
+    workers = 0 if quick or total <= size else hardware.default_workers()
+    batches = chain([first], in_workers(decode, iter(lambda: list(islice(files, size)), []), workers))
     for batch, pixels, errors in tracked(batches, "predicting", -(-total // size)):
         shares = model(preprocessing.normalise(to_device(pixels, device))).softmax(1)
         if not shares.isfinite().all():
