@@ -45,7 +45,7 @@ def _accuracy_ratio(found: Any) -> str:
     ours, peer = found["ours"], found["timm"]
     if ours["top1"] < TARGET:
         return "not reached"
-    return f"{'more than' if peer['top1'] < TARGET else 'at most'} {peer['seconds'] / ours['seconds']:.1f}x"
+    return f"{'more than' if peer['top1'] < TARGET else 'at most'} {peer['seconds'] / ours['seconds']:.2f}x"
 
 
 def _share(rows: list[Any]) -> str:
