@@ -13,6 +13,7 @@ from timm.models import ConvMixer
 
 from benchmarks.harness import Work, milliseconds, race, ratio, seconds
 from timm_foldnet import FoldNet, optimize
+from timm_foldnet.fast.replay import Replay
 from timm_foldnet.training.hardware import has_fast_bf16
 
 
@@ -75,10 +76,16 @@ def training_step(case: Case, setting: str, device: str = "cpu") -> Work:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     labels = torch.randint(10, (case.batch,), device=device)
 
-    def step() -> None:
+    replay = Replay(model)
+
+    def both_ways(images: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device, torch.bfloat16, "bf16" in setting):
             loss = F.cross_entropy(model(images), labels)
         loss.backward()
+        return loss.detach()
+
+    def step() -> None:
+        replay(both_ways, images) if "graphed" in setting else both_ways(images)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -160,8 +167,12 @@ LAYOUTS = ("", " channels-last", " channels-last compiled")  # the compiler pick
 
 def training(cases: tuple[Case, ...] = TRAINING, device: str = "cpu") -> list[dict[str, Any]]:
     def steps(case: Case, *kinds: str) -> dict[str, Work]:
-        return {p + kind: training_step(case, p + kind, device) for p in precisions() for kind in kinds}
+        types = precisions()[: 1 if device == "cuda" else 2]  # float32 is never the faster on a GPU
+        return {p + kind: training_step(case, p + kind, device) for p in types for kind in kinds}
 
+    if device == "cuda":  # train.py replays a CUDA graph, so the peer may too
+        peers = *LAYOUTS, f"{LAYOUTS[-1]} graphed"
+        return [compare(case, steps(case, " ours graphed", " ours"), steps(case, *peers), {}) for case in cases]
     return [compare(case, steps(case, " ours"), steps(case, *LAYOUTS), {}) for case in cases]
 
 

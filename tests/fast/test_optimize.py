@@ -5,35 +5,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reference import assert_as_accurate
 from support import distance, python, unsettle
 from torch import nn
 from torch.testing import assert_close
 
 from timm_foldnet import FoldNet, optimize
 from timm_foldnet.fast import cpu
-from timm_foldnet.fast.modules import compiled_transform
 from timm_foldnet.models.recompute import GRID, add_rounded
-
-
-def observe(model, images, bf16=False):
-    """The logits, every gradient and every statistic after one pass."""
-    images = images.to(model.stem.conv.weight.dtype).clone().requires_grad_()
-    torch.manual_seed(1)
-    with torch.autocast(images.device.type, torch.bfloat16, bf16):
-        logits = model(images)
-    (logits * torch.linspace(-1, 2, logits.numel(), device=images.device).view_as(logits)).sum().backward()
-    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return {"logits": logits, "images": images.grad, **grads, **dict(model.named_buffers())}
-
-
-def assert_as_accurate(plain, images, bf16=False, tolerance=2e-5):
-    """Against float64, the fast path's error must be small, or of the order of the plain model's own."""
-    exact = observe(copy.deepcopy(plain).double(), images)
-    stock, fast = observe(copy.deepcopy(plain), images, bf16), observe(optimize(copy.deepcopy(plain)), images, bf16)
-    assert fast.keys() == exact.keys()
-    for name, expected in exact.items():
-        allowed = max(0.04 if bf16 else tolerance, 3 * distance(stock[name], expected, 1e-3))
-        assert distance(fast[name], expected, 1e-3) < allowed, name
 
 
 @pytest.fixture
@@ -173,24 +152,12 @@ def test_not_a_number_comes_through():
             assert model(images).isnan().any(1).tolist() == [False, True]
 
 
-def test_the_layer_that_a_gpu_runs_compiles_once_for_all_layers():
-    from torch._dynamo.utils import counters
-
-    torch.compiler.reset()
-    counters.clear()
-    model, x = FoldNet(3, 16, 12), torch.randn(2, 16, 6, 6)
-    plain = copy.deepcopy(model)
-    for layer, reference in zip(optimize(model).blocks, plain.blocks, strict=True):
-        assert_close(compiled_transform()(layer, x), reference.mix(x), atol=1e-4, rtol=1e-4)
-    assert_close(dict(model.named_buffers()), dict(plain.named_buffers()))
-    assert counters["stats"]["unique_graphs"] == 1
-
-
 def test_a_processor_without_avx512_and_a_machine_without_a_compiler_get_right_results():
     code = """
-import sys; sys.path[:0] = ["tests", "tests/fast"]
+import sys; sys.path[:0] = ["tests"]
 import torch
-from test_optimize import FoldNet, assert_as_accurate
+from reference import assert_as_accurate
+from timm_foldnet import FoldNet
 from timm_foldnet.fast.simd import LANES
 assert LANES == 8
 torch.manual_seed(0)

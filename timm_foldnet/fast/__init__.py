@@ -1,4 +1,4 @@
-"""The fast path: fused Numba kernels on a CPU, one compiled layer on a GPU."""
+"""The fast path: fused kernels, in Numba on a CPU and in Triton on a GPU."""
 
 from typing import TypeVar
 

@@ -16,9 +16,10 @@ from torch.autograd.function import once_differentiable
 from timm_foldnet.fast import activation, depthwise, folding, streams
 from timm_foldnet.fast.channels import Norm
 from timm_foldnet.fast.simd import LANES
+from timm_foldnet.fast.tensors import dense, readable, working_dtype
 
 _LIKE = {torch.float32: np.float32(0), torch.bfloat16: np.int16(0)}
-_NHWC, _FLOAT, _PLAIN = torch.channels_last, torch.float32, (nn.Parameter, Tensor)
+_NHWC, _FLOAT = torch.channels_last, torch.float32
 
 # Share PyTorch's OpenMP threads: a second pool would spin against the first.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
@@ -32,23 +33,9 @@ if platform.libc_ver()[0] == "glibc":
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def working_dtype(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-
-
-def supports(x: Tensor, width: int, *vectors: Any) -> bool:
-    """Whether the kernels can take `x`, with `width` channels and these per-channel parameters.
-
-    The kernels read raw memory, so whatever they assume is checked here. The rest takes the plain path.
-    """
-    if type(x) is not Tensor or x.dim() != 4 or x.dtype not in _LIKE or working_dtype(x) not in _LIKE:
-        return False
-    if width < LANES or x.numel() <= x.shape[1]:  # BatchNorm refuses a single pixel in training
-        return False
-    for v in vectors:
-        if type(v) not in _PLAIN or not (v.dtype is _FLOAT and v.is_cpu and v.is_contiguous() and v.size(0) == width):
-            return False
-    return working_dtype(x) == torch.float32 or torch.is_autocast_enabled("cpu")
+def supports(x: Tensor, norms: tuple[nn.BatchNorm2d, ...], *vectors: Any) -> bool:
+    """Whether the kernels can take `x` with these per-channel parameters. The rest takes the plain path."""
+    return readable(x, _LIKE, vectors) and x.size(1) >= LANES
 
 
 def _tasks() -> int:
@@ -75,10 +62,6 @@ def _norm(norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Norm:
     return *addresses, float(norm.eps), float(momentum or 0), norm.training
 
 
-def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return (x if x.dtype == dtype else x.to(dtype, memory_format=_NHWC)).contiguous(memory_format=_NHWC)
-
-
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
@@ -86,7 +69,7 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
 def activate(z: Tensor, norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> Tensor:
     """norm(gelu(z))."""
     _tasks()
-    z = _dense(z, z.dtype)
+    z = dense(z, z.dtype)
     if norm.training or _needs_gradient(z, weight, bias):
         return _Activate.apply(z, norm, weight, bias)
     return _activate_frozen(z, None, _norm(norm, weight, bias))
@@ -94,8 +77,8 @@ def activate(z: Tensor, norm: nn.BatchNorm2d, weight: Tensor, bias: Tensor) -> T
 
 def layer(x: Tensor, skip: Tensor | None, norms: tuple[nn.BatchNorm2d, nn.BatchNorm2d], *parameters: Tensor) -> Tensor:
     """F(x) + skip, given the weight and bias of each of F's four parts in their order of use."""
-    x = _dense(x, working_dtype(x))
-    skip = None if skip is None else _dense(skip, x.dtype)
+    x = dense(x, working_dtype(x))
+    skip = None if skip is None else dense(skip, x.dtype)
     if norms[0].training or norms[1].training or _needs_gradient(x, skip, *parameters):
         return _Layer.apply(x, skip, norms, *parameters)
     filters, bias, weight1, bias1, point_weight, point_bias, weight2, bias2 = parameters
@@ -108,14 +91,14 @@ def layer(x: Tensor, skip: Tensor | None, norms: tuple[nn.BatchNorm2d, nn.BatchN
 def add_rounded(stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
     """`models.recompute.add_rounded` in one pass."""
     _tasks()
-    term, stream = _dense(term, term.dtype), _dense(stream, _FLOAT)
+    term, stream = dense(term, term.dtype), dense(stream, _FLOAT)
     out = torch.empty_like(stream)
     addresses = stream.data_ptr(), term.data_ptr(), out.data_ptr()
     return out, torch.from_numpy(streams.add_rounded(_LIKE[term.dtype], term.numel(), *addresses, step))
 
 
 def _activate_frozen(z: Tensor, skip: Tensor | None, norm: Norm) -> Tensor:
-    z = _dense(z, z.dtype)
+    z = dense(z, z.dtype)
     out, width = torch.empty_like(z), z.size(1)
     addresses = z.data_ptr(), 0 if skip is None else skip.data_ptr(), out.data_ptr()
     activation.infer(_LIKE[z.dtype], z.numel() // width, width, *addresses, norm)
@@ -149,7 +132,7 @@ def _pointwise_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor
     if grad.dtype is _FLOAT:  # as a convolution it goes to oneDNN, which is twice as fast as MKL on AMD processors
         settings = None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True, True, False]
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(grad, x, weight, *settings)
-        return _dense(grad_x, _FLOAT), grad_weight.contiguous()
+        return dense(grad_x, _FLOAT), grad_weight.contiguous()
     width = x.size(1)
     rows = x.numel() // width
     parts = math.gcd(rows, _tasks())  # one product a thread is faster than one product shared
@@ -169,9 +152,9 @@ class _Activate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        stored, slopes = (_dense(image, image.dtype) for image in ctx.saved_tensors)
+        stored, slopes = (dense(image, image.dtype) for image in ctx.saved_tensors)
         vectors = stored.new_empty((3, stored.size(1)), dtype=_FLOAT)
-        return _activate_backward(ctx, _dense(grad, stored.dtype), stored, slopes, vectors), None, *vectors[1:]
+        return _activate_backward(ctx, dense(grad, stored.dtype), stored, slopes, vectors), None, *vectors[1:]
 
 
 class _Layer(torch.autograd.Function):
@@ -185,7 +168,7 @@ class _Layer(torch.autograd.Function):
         weight, shift = x.new_empty(point_weight.shape), x.new_empty(point_bias.shape)
         originals = point_weight.data_ptr(), point_bias.data_ptr()
         folding.forward(like, *originals, ctx.table, weight.data_ptr(), shift.data_ptr())
-        z = _dense(torch.conv2d(stored, weight, shift), x.dtype)
+        z = dense(torch.conv2d(stored, weight, shift), x.dtype)
         out, *kept = _activate_forward(ctx, z, skip, _norm(norms[1], weight2, bias2))
         ctx.save_for_backward(x, stored, slopes, *kept, weight, filters, point_weight)
         return out

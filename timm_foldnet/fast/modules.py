@@ -1,6 +1,9 @@
 """The stem and the layer with fast forward passes. Each falls back on the plain one that it inherits."""
 
+import os
+import shutil
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 
 from timm_foldnet.fast import cpu
+from timm_foldnet.fast.tensors import working_dtype
 from timm_foldnet.models.foldnet import FoldNet, Layer, Stem
 
 _STEM = (nn.Conv2d, nn.GELU, nn.BatchNorm2d)
@@ -45,13 +49,21 @@ def _statistics(norm: Any) -> tuple[Tensor | None, Tensor | None]:
 
 
 @cache
-def compiled_transform() -> Any:
-    """F, compiled once: the layer is an argument, so every layer of one shape runs the same code."""
+def _gpu_kernels(device: torch.device) -> Any:
+    """None without Triton, or on a card that is older than it supports."""
+    if torch.version.hip or not find_spec("triton") or torch.cuda.get_device_capability(device) < (8, 0):
+        return None
+    # Triton builds its launchers with a C compiler.
+    if not (shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang")):
+        return None
+    from timm_foldnet.fast.gpu import layer
 
-    def transform(layer: Layer, x: Tensor) -> Tensor:
-        return Layer.mix(layer, x)
+    return layer
 
-    return torch.compile(transform)
+
+def kernels_for(x: Tensor) -> Any:
+    """The module whose `supports` and `layer` serve this tensor's device, or None."""
+    return cpu if x.is_cpu else _gpu_kernels(x.device) if x.is_cuda else None
 
 
 class FastStem(Stem):
@@ -60,7 +72,7 @@ class FastStem(Stem):
             x = x.contiguous(memory_format=torch.channels_last)
             if x.is_cpu and _untouched(self, _STEM):
                 norm, z = self.norm, self.conv(x)
-                if cpu.supports(z, z.shape[1], *_affine(norm), *_statistics(norm)):
+                if cpu.supports(z, (norm,), *_affine(norm), *_statistics(norm)):
                     return cpu.activate(z, norm, *_affine(norm))
                 return norm(self.act(z))
         return super().forward(x)
@@ -86,24 +98,21 @@ class FastLayer(Layer):
         return cpu.add_rounded(stream, term, step)
 
     def _fused(self, x: Tensor, skip: Tensor | None) -> Tensor | None:
-        if not (_eager(x) and _untouched(self, _LAYER)):
+        if not (_eager(x) and _untouched(self, _LAYER) and (kernels := kernels_for(x))):
             return None
-        if x.is_cuda:
-            return compiled_transform()(self, x) if skip is None else None
         parts: Any = self._modules.values()
         depthwise, _, norm1, pointwise, _, norm2, _ = parts
         first, second = (*_affine(depthwise), *_affine(norm1), *_affine(pointwise)), _affine(norm2)
         if not (
-            x.is_cpu
-            and x.dim() == 4
-            and cpu.supports(x, x.shape[1], *first, *second, *_statistics(norm1), *_statistics(norm2))
+            x.dim() == 4
+            and kernels.supports(x, (norm1, norm2), *first, *second, *_statistics(norm1), *_statistics(norm2))
             and _is_same_size(depthwise, first[0], 1, x.shape[1])
             and _is_same_size(pointwise, first[4], x.shape[1], 1)
             and first[4].shape[-1] == 1
-            and (skip is None or (skip.is_cpu and skip.shape == x.shape and skip.dtype == cpu.working_dtype(x)))
+            and (skip is None or (skip.device, skip.shape, skip.dtype) == (x.device, x.shape, working_dtype(x)))
         ):
             return None
-        return cpu.layer(x, skip, (norm1, norm2), *first, *second)
+        return kernels.layer(x, skip, (norm1, norm2), *first, *second)
 
     def __prepare_scriptable__(self) -> nn.Module:
         return _plain(self, Layer)

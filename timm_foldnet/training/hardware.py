@@ -112,7 +112,8 @@ def activation_bytes(model: Any, images: torch.Tensor) -> int:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     free, process = psutil.virtual_memory().available // _local_processes(), psutil.Process()
     for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
         with suppress(OSError, ValueError):

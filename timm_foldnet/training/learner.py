@@ -14,6 +14,8 @@ from timm.utils import ModelEmaV3
 from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError, brief
+from timm_foldnet.fast.replay import Replay
+from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.recompute import KeptStatistics
 from timm_foldnet.training.optimizers import create_optimizer
 from timm_foldnet.training.recipes import Recipe
@@ -30,6 +32,10 @@ class Learner:
             self.average = ModelEmaV3(model, recipe.model_ema_decay, use_warmup=True)
         optimizer = create_optimizer(model, recipe, accelerator.mixed_precision == "bf16")
         self.wrapped, self.optimizer = accelerator.prepare(model, optimizer)
+        # In the other cases the host takes part in a pass, or may.
+        alone = accelerator.num_processes == recipe.grad_accum_steps == 1 and not accelerator.scaler
+        recordable = isinstance(model, FoldNet) and not model.grad_checkpointing and self.wrapped is model
+        self.replay = Replay(model) if accelerator.device.type == "cuda" and alone and recordable else None
 
     @property
     def result(self) -> Any:
@@ -56,17 +62,8 @@ class Learner:
 
         sums = torch.zeros(3, device=accelerator.device)
         for remaining in reversed(range(recipe.grad_accum_steps)):
-            images, targets = next(batches)
             with accelerator.no_sync(self.wrapped) if remaining else nullcontext():
-                logits = self.wrapped(images)
-                loss = F.cross_entropy(logits + self.log_prior, targets, label_smoothing=recipe.smoothing)
-                # timm's checkpointing runs layers again in the backward pass, which would move their statistics twice.
-                with KeptStatistics(self.model) if self.recomputes else nullcontext():
-                    # Accelerate divides by its own count of accumulation steps, which a launcher's config may set.
-                    accelerator.backward(loss * (accelerator.gradient_accumulation_steps / recipe.grad_accum_steps))
-            sums[0] += loss.detach() * len(images)
-            sums[1] += targets.gather(1, logits.detach().argmax(1, keepdim=True)).sum()
-            sums[2] += len(images)
+                sums += self.replay(self._pass, *next(batches)) if self.replay else self._pass(*next(batches))
         if recipe.clip_grad:
             accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip_grad)
         self.optimizer.step()
@@ -74,6 +71,17 @@ class Learner:
         if self.average:
             self.average.update(self.model, step + 1)
         return sums
+
+    def _pass(self, images: Tensor, targets: Tensor) -> Tensor:
+        recipe, accelerator = self.recipe, self.accelerator
+        logits = self.wrapped(images)
+        loss = F.cross_entropy(logits + self.log_prior, targets, label_smoothing=recipe.smoothing)
+        # timm's checkpointing runs layers again in the backward pass, which would move their statistics twice.
+        with KeptStatistics(self.model) if self.recomputes else nullcontext():
+            # Accelerate divides by its own count of accumulation steps, which a launcher's config may set.
+            accelerator.backward(loss * (accelerator.gradient_accumulation_steps / recipe.grad_accum_steps))
+        hits = targets.gather(1, logits.detach().argmax(1, keepdim=True)).sum()
+        return torch.stack([loss.detach() * len(images), hits, hits.new_full((), len(images))])
 
     def share_statistics(self) -> None:
         """Give every process the first one's BatchNorm statistics, which are the ones that get saved."""

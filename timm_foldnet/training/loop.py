@@ -68,8 +68,9 @@ class Loop:
                 self._finish_epoch(lr_factor, time.monotonic() - last_read)
             state.seconds += time.monotonic() - last_read
             last_read = time.monotonic()
-            if epoch_over or stopping or saving:
-                self.save(last=bool(stopping) or state.step == batches.steps)
+            last = bool(stopping) or state.step == batches.steps
+            if last or saving or (epoch_over and accelerator.device.type == "cpu"):  # a GPU's epoch may take a second
+                self.save(last)
                 last_saved = time.monotonic()
             if stopping:
                 break

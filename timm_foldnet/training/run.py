@@ -115,6 +115,10 @@ def _shared_checkpoint(folder: Path, accelerator: Accelerator) -> tuple[dict[str
 def _prepare_model(plan: Plan, options: Options, batches: Batches, state: State, accelerator: Accelerator) -> list[str]:
     """Move the model to the device and choose how it runs. Returns the choices in words."""
     model, size = plan.model.to(accelerator.device), plan.preprocessing.input_size
+    fast, images, notes = options.optimize, batches.steps * batches.images_per_step, []
+    if hardware.fast_path_pays(model, size, images, accelerator.device, training=True) if fast is None else fast:
+        optimize(model)  # before the estimate of memory, since it needs less
+        notes.append("fast path (its first use compiles for up to half a minute)")
     try:
         fits = hardware.batch_fits(model, size, plan.recipe.batch_size // batches.ranks, accelerator)
     except (RuntimeError, ValueError, AssertionError) as error:
@@ -124,7 +128,6 @@ def _prepare_model(plan: Plan, options: Options, batches: Batches, state: State,
     tight = bool(accelerator.reduce(torch.tensor(float(not fits), device=accelerator.device), "sum"))
     asked = options.grad_checkpointing
     state.grad_checkpointing = (state.grad_checkpointing or tight) if asked is None else asked
-    notes = []
     if state.grad_checkpointing:
         try:
             model.set_grad_checkpointing()
@@ -133,10 +136,6 @@ def _prepare_model(plan: Plan, options: Options, batches: Batches, state: State,
                 f"{plan.model_name} has no gradient checkpointing. Lower --batch-size and raise --grad-accum-steps"
             ) from error
         notes.append("gradient checkpointing" + ("" if asked else " (the batch would not fit without it)"))
-    fast, images = options.optimize, batches.steps * batches.images_per_step
-    if hardware.fast_path_pays(model, size, images, accelerator.device, training=True) if fast is None else fast:
-        optimize(model)
-        notes.append("fast path (its first use compiles for about half a minute)")
     return notes
 
 

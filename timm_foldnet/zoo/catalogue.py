@@ -58,16 +58,20 @@ class Entry:
         return self.name.partition(".")[0]
 
 
-# Trained weights continue at full size and at a lower learning rate.
-IMPROVING = {"start_scale": 1.0, "muon_lr": 0.005, "lr": 0.003}
+# Trained weights continue at half the learning rate, and from larger images.
+IMPROVING = {"start_scale": 0.625, "muon_lr": 0.015, "lr": 0.005}
+# Large models on long schedules would learn their training images by heart.
+_AUGMENTED = {"shift": 0.125, "mixup": 0.4, "warmup_epochs": 1.0, "lr": 0.005}
+LONG_CIFAR = _AUGMENTED | {"cutout": 0.375, "batch_size": 512, "start_scale": 0.75, "full_size_at": 0.4}
+LONG_TIN = _AUGMENTED | {"cutout": 0.25, "muon_lr": 0.015, "weight_decay": 0.06, "start_scale": 0.375}
 QUEUE = (
     Entry("foldnet2_h64_n16.cifar10", "cifar10-jpeg", 6),
     Entry("foldnet2_h64_n48.cifar10", "cifar10-jpeg", 60),
-    Entry("foldnet2_h256_n48.cifar10", "cifar10-jpeg", 45, IMPROVING, start="foldnet2_h64_n48.cifar10"),
+    Entry("foldnet2_h256_n48.cifar10", "cifar10-jpeg", 6, LONG_CIFAR, start="foldnet2_h64_n48.cifar10"),
     # Half-size images buy four times the epochs.
     Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 45, {"start_scale": 0.625}, img_size=32),
-    Entry("foldnet3_h256_n32.tin", "tiny-imagenet", 20, {"cutout": 0.4, "drop_path": 0.1}, needs_gpu=True),
-    Entry("foldnet3_h640_n60.tin", "tiny-imagenet", 120, {"mixup": 0.4, "drop_path": 0.1}, needs_gpu=True),
+    Entry("foldnet3_h640_n60.tin", "tiny-imagenet", 60, LONG_TIN, needs_gpu=True),
+    Entry("foldnet3_h256_n32.tin", "tiny-imagenet", 20, LONG_TIN | {"batch_size": 256}, needs_gpu=True),
 )
 # Checkpoints that hold no weights, and are grown from another when they are loaded.
 GROWN = {

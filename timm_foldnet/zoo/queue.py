@@ -1,27 +1,22 @@
 """Training the zoo's queue: fit each schedule to its budget, train in slices, and shelve the result."""
 
-import math
 import shlex
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 
 from timm_foldnet.data.sources import open_dataset
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.fast import optimize
 from timm_foldnet.files import read_json, write_json
 from timm_foldnet.models.registry import grow
 from timm_foldnet.models.weights import FORMAT_VERSION, WEIGHTS, read_records
 from timm_foldnet.training import hardware
-from timm_foldnet.training.learner import Learner
 from timm_foldnet.training.options import Options
-from timm_foldnet.training.plan import make_plan
+from timm_foldnet.training.pacing import epoch_seconds
 from timm_foldnet.training.recipes import flag
 from timm_foldnet.training.run import train
 from timm_foldnet.zoo import shelf
@@ -90,7 +85,7 @@ def _options(entry: Entry, job: Job, folder: Path, source: str, start: str | Non
             shelf.save(grow(shelf.load(job.hub, start), entry.architecture), Path(model), half=False)
         accelerator.wait_for_everyone()
         budget = job.budget or (entry.minutes and 60 * entry.minutes)
-        epochs = job.epochs or (budget and max(1, int(budget / _epoch_seconds(options, accelerator))))
+        epochs = job.epochs or (budget and max(1, int(budget / epoch_seconds(options, accelerator))))
         if accelerator.is_main_process:
             folder.mkdir(parents=True, exist_ok=True)
             settings = overrides | ({"epochs": epochs} if epochs else {})
@@ -112,22 +107,3 @@ def _command(entry: Entry, start: str | None, settings: dict[str, Any]) -> str:
     settings = settings | ({"img_size": entry.img_size} if entry.img_size else {})
     words += [word for name, value in settings.items() for word in (flag(name), str(value))]
     return shlex.join(words)
-
-
-def _epoch_seconds(options: Options, accelerator: Accelerator) -> float:
-    """Measured from a few real steps at full size, and scaled by the mean area of the schedule's images."""
-    plan = make_plan(options, accelerator.num_processes)
-    recipe, size, device = plan.recipe, plan.preprocessing.input_size, accelerator.device
-    batch, model = recipe.batch_size // accelerator.num_processes, plan.model.to(device)
-    model.set_grad_checkpointing(not hardware.batch_fits(model, size, batch, accelerator))
-    if hardware.fast_path_pays(model, size, 10 * len(plan.train.rows), device, training=True):
-        optimize(model)
-    learner = Learner(model, recipe, accelerator, seed=0, recomputes=False)
-    targets = torch.ones(batch, model.num_classes, device=device) / model.num_classes
-    batches, times = repeat((torch.randn(batch, *size, device=device), targets)), []
-    for step in range(6):  # the first ones compile and fill the allocator
-        started = time.perf_counter()
-        learner.step(step, 0.0, batches).tolist()
-        times.append(time.perf_counter() - started)
-    area = sum(math.prod(recipe.image_size(size[1:], i / 100)) for i in range(100)) / 100 / math.prod(size[1:])
-    return min(times) * area * len(plan.train.rows) / (recipe.batch_size * recipe.grad_accum_steps)
