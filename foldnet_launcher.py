@@ -12,6 +12,8 @@ COMMANDS = {
     "export": "write ONNX and torch.export files",
     "prepare": "decode a dataset for a machine with no network",
     "list": "show the pretrained checkpoints",
+    "graph": "measure and draw the graph of any model",
+    "study": "run a study of wiring or of capacity",
     "zoo": "train, verify, push and pull checkpoints",
 }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
@@ -17,6 +18,7 @@ from sklearn.datasets import load_digits
 ROOT = Path(__file__).resolve().parents[1]
 TINY = ("--model", "foldnet2_h16_n2", "--batch-size", "12", "--amp-dtype", "float32", "--threads", "1")
 CLASSES = {"zero": 0, "one": 1, "two": 2}
+wirings = st.integers(1, 9).flatmap(lambda n: st.tuples(*(st.integers(0, i) for i in range(n)))).map(list)
 
 
 def shared(name):

@@ -2,8 +2,21 @@
 
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.fast import optimize
-from timm_foldnet.graph.measures import incoherence, path_lengths, to_dag
+from timm_foldnet.graph.measures import incoherence, path_lengths, short_path_share, to_dag, trophic_levels
+from timm_foldnet.models.config import attach_incoherence
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.registry import grow, register
 
-__all__ = ["FoldNet", "FoldNetError", "grow", "incoherence", "optimize", "path_lengths", "register", "to_dag"]
+__all__ = [
+    "FoldNet",
+    "FoldNetError",
+    "attach_incoherence",
+    "grow",
+    "incoherence",
+    "optimize",
+    "path_lengths",
+    "register",
+    "short_path_share",
+    "to_dag",
+    "trophic_levels",
+]

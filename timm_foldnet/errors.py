@@ -5,6 +5,10 @@ class FoldNetError(RuntimeError):
     """A problem that the user can put right. The message names the cause and the way out."""
 
 
+class Diverged(FoldNetError):
+    """Training reached values that are not finite."""
+
+
 def brief(error: BaseException) -> str:
     """The first line of a library's exception, to quote in a message of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

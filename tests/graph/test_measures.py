@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 
 import networkx as nx
 import pytest
@@ -82,3 +83,20 @@ def test_a_residual_network_is_the_complete_dag_and_a_chain_is_coherent():
 def test_graphs_with_no_levels_are_refused(graph, cause):
     with pytest.raises(ValueError, match=cause):
         incoherence(graph)
+
+
+@given(st.integers(2, 11), st.integers(0, 1000))
+def test_every_measure_agrees_with_networkx_on_random_dags(nodes, seed):
+    pairs = [(0, 1), *nx.gnp_random_graph(nodes, 0.45, seed).edges]
+    graph = nx.DiGraph((f"n{a}", f"n{b}") for a, b in reversed(pairs))
+    assert timm_foldnet.trophic_levels(graph) == pytest.approx(nx.trophic_levels(graph))
+    assert incoherence(graph) == pytest.approx(nx.trophic_incoherence_parameter(graph))
+    sources, sinks = ([node for node, count in degree if not count] for degree in (graph.in_degree, graph.out_degree))
+    lengths = [len(path) - 1 for source in sources for path in nx.all_simple_paths(graph, source, sinks)]
+    assert path_lengths(graph) == Counter(lengths)
+    assert timm_foldnet.short_path_share(graph, 2) == sum(length <= 2 for length in lengths) / len(lengths)
+
+
+def test_short_paths_are_a_third_of_the_longest_and_folding_adds_to_them():
+    shares = [timm_foldnet.short_path_share(FoldNet(fold, 1, 18)) for fold in PATHS]
+    assert shares == [sum(counts[:6]) / sum(counts) for counts in PATHS.values()] == sorted(shares)

@@ -35,15 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--holdout", type=arguments.share, metavar="0.1", help="evaluate on this share of the training images")
     arguments.add_columns(group)
 
-    group = parser.add_argument_group("recipe", "Each overrides the chosen recipe. Defaults shown are those of fast.")
-    for option in fields(Recipe):
-        kind: dict[str, Any] = {"type": option.type, "metavar": "N" if option.type is int else "X"}
-        if option.type is bool:
-            kind = {"action": switch}
-        elif option.type is str:
-            kind = {"choices": option.metadata["choices"] or None}
-        short = ["-b"] if option.name == "batch_size" else []
-        group.add_argument(*short, flag(option.name), help=f"{option.metadata['help']} ({option.default})", **kind)
+    add_recipe(parser)
 
     group = parser.add_argument_group("execution", "These may change when a run resumes.")
     add = group.add_argument
@@ -56,11 +48,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_speed(group)
 
 
-def options_from(args: argparse.Namespace) -> Options:
-    def given(kind: Any) -> dict[str, Any]:
-        return {f.name: value for f in fields(kind) if (value := getattr(args, f.name, None)) is not None}
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("recipe", "Each overrides the chosen recipe. Defaults shown are those of fast.")
+    for option in fields(Recipe):
+        kind: dict[str, Any] = {"type": option.type, "metavar": "N" if option.type is int else "X"}
+        if option.type is bool:
+            kind = {"action": argparse.BooleanOptionalAction}
+        elif option.type is str:
+            kind = {"choices": option.metadata["choices"] or None}
+        short = ["-b"] if option.name == "batch_size" else []
+        group.add_argument(*short, flag(option.name), help=f"{option.metadata['help']} ({option.default})", **kind)
 
-    return Options(**given(Options), overrides=given(Recipe), command=shlex.join(["foldnet", *args.argv]))
+
+def _given(args: argparse.Namespace, kind: Any) -> dict[str, Any]:
+    return {f.name: value for f in fields(kind) if (value := getattr(args, f.name, None)) is not None}
+
+
+def overrides_from(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, Recipe)
+
+
+def options_from(args: argparse.Namespace) -> Options:
+    return Options(**_given(args, Options), overrides=overrides_from(args), command=shlex.join(["foldnet", *args.argv]))
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from timm_foldnet.fast import cpu
 from timm_foldnet.fast.tensors import working_dtype
-from timm_foldnet.models.foldnet import FoldNet, Layer, Stem
+from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.layers import Layer, Stem
 
 _STEM = (nn.Conv2d, nn.GELU, nn.BatchNorm2d)
 _LAYER = (*_STEM, *_STEM, DropPath)

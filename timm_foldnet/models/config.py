@@ -7,8 +7,8 @@ from typing import Any
 
 from timm.models import PretrainedCfg
 
-from timm_foldnet.graph.measures import trophic_incoherence
-from timm_foldnet.graph.wiring import in_neighbours
+from timm_foldnet.graph.measures import incoherence, trophic_incoherence
+from timm_foldnet.graph.wiring import in_neighbours, skip_sources
 
 # Sizes can come from a downloaded config.json, so they are checked before anything is allocated.
 LIMITS = {
@@ -21,6 +21,8 @@ LIMITS = {
     "num_classes": (0, 1_000_000),
 }
 MAX_PARAMETERS = 2_000_000_000
+MAX_PATCHES = 16384
+BLOCKS = ("conv", "attention", "mlp")
 
 
 @dataclass
@@ -28,6 +30,36 @@ class FoldNetCfg(PretrainedCfg):
     """timm's config, with the incoherence of the model's graph."""
 
     incoherence: float | None = None
+
+
+class CfgWithIncoherence(dict[str, Any]):
+    """Another family's config. It answers for `incoherence` without listing it: timm would save it, then refuse it."""
+
+    incoherence: float
+
+    def __missing__(self, key: str) -> float:
+        if key != "incoherence":
+            raise KeyError(key)
+        return self.incoherence
+
+    def __contains__(self, key: object) -> bool:
+        return key == "incoherence" or super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401 (this is get)
+
+
+def attach_incoherence(model: Any, example: Any = None) -> Any:
+    """Measure any timm model as it is now, so that `model.pretrained_cfg["incoherence"]` has the value."""
+    if not hasattr(model, "pretrained_cfg"):
+        raise TypeError(f"expected a model from timm.create_model, got {type(model).__name__}")
+    value = incoherence(model, example)
+    if "incoherence" in dict(model.pretrained_cfg):  # a FoldNet's
+        model.pretrained_cfg["incoherence"] = value
+    else:
+        model.pretrained_cfg = model.default_cfg = CfgWithIncoherence(model.pretrained_cfg)
+        model.pretrained_cfg.incoherence = value
+    return model
 
 
 def parse_name(name: str) -> dict[str, int] | None:
@@ -51,6 +83,20 @@ def check_size(
         raise ValueError(f"this size needs {weights:,} parameters, and the limit is {MAX_PARAMETERS:,}")
 
 
+def check_block(block: str, img_size: tuple[Any, ...], patch_size: int, dim: int, depth: int) -> tuple[int, int]:
+    """The grid of patches that attention or MLP layers work on. Raises ValueError as `check_size` does."""
+    if block not in BLOCKS:
+        raise ValueError(f"block must be one of {', '.join(BLOCKS)}, got {block!r}")
+    if len(img_size) != 2 or not all(hasattr(side, "__index__") and side >= patch_size for side in img_size):
+        raise ValueError(f"img_size must be one or two whole numbers of at least {patch_size}, got {img_size!r}")
+    rows, columns = (side // patch_size for side in img_size)
+    if rows * columns > MAX_PATCHES:
+        raise ValueError(f"img_size gives {rows * columns:,} patches, and the limit is {MAX_PATCHES:,}")
+    if (weights := dim * depth * (6 * dim + rows * columns)) > MAX_PARAMETERS:
+        raise ValueError(f"this size needs about {weights:,} parameters, and the limit is {MAX_PARAMETERS:,}")
+    return rows, columns
+
+
 @cache
 def wiring_incoherence(skips: tuple[int, ...]) -> float:
     return trophic_incoherence(in_neighbours(skips))
@@ -58,13 +104,16 @@ def wiring_incoherence(skips: tuple[int, ...]) -> float:
 
 def model_args(model: Any) -> dict[str, Any]:
     """The arguments that rebuild this FoldNet's trunk."""
-    return {
+    arguments = {
         "fold": model.fold,
         "dim": model.num_features,
         "depth": len(model.blocks),
         "kernel_size": model.kernel_size,
         "patch_size": model.patch_size,
     }
+    if model.skips != skip_sources(model.fold, len(model.skips)):
+        arguments["skips"] = list(model.skips)
+    return arguments | ({} if model.block == "conv" else {"block": model.block, "img_size": list(model.img_size)})
 
 
 def refresh_cfg(model: Any, new_head: bool = False) -> None:
@@ -74,6 +123,8 @@ def refresh_cfg(model: Any, new_head: bool = False) -> None:
         return
     cfg["incoherence"] = wiring_incoherence(tuple(model.skips))
     cfg["num_classes"] = model.num_classes
+    if model.block != "conv":
+        cfg["fixed_input_size"], cfg["input_size"] = True, (cfg["input_size"][0], *model.img_size)
     cfg["pool_size"] = tuple(side // model.patch_size for side in cfg["input_size"][1:])
     if new_head:
         cfg.pop("label_names", None)

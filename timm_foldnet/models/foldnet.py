@@ -1,61 +1,28 @@
 """FoldNet: an isotropic convolutional network whose skip connections fold into several streams."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from timm.layers import DropPath, SelectAdaptivePool2d, calculate_drop_path_rates
+from timm.layers import SelectAdaptivePool2d, calculate_drop_path_rates, to_2tuple
 from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
-from timm_foldnet.graph.wiring import skip_sources, stream_indices
-from timm_foldnet.models.config import check_size, refresh_cfg
-from timm_foldnet.models.recompute import add_rounded, checkpointed, checkpointed_layers
-
-
-class Stem(nn.Module):
-    """Patch embedding. Its output is x_0."""
-
-    def __init__(self, in_chans: int, dim: int, patch_size: int, **factory: Any) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size, **factory)
-        self.act = nn.GELU()
-        self.norm = nn.BatchNorm2d(dim, **factory)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.act(self.conv(x)))
-
-
-class Layer(nn.Module):
-    """One transformation F and the sum that follows it."""
-
-    def __init__(self, dim: int, kernel_size: int, stream: int, drop_path: float, **factory: Any) -> None:
-        super().__init__()
-        self.stream = stream
-        self.depthwise = nn.Conv2d(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim, **factory)
-        self.act1 = nn.GELU()
-        self.norm1 = nn.BatchNorm2d(dim, **factory)
-        self.pointwise = nn.Conv2d(dim, dim, 1, **factory)
-        self.act2 = nn.GELU()
-        self.norm2 = nn.BatchNorm2d(dim, **factory)
-        self.drop_path = DropPath(drop_path)
-
-    def mix(self, x: Tensor) -> Tensor:
-        x = self.norm1(self.act1(self.depthwise(x)))
-        return self.norm2(self.act2(self.pointwise(x)))
-
-    def transform(self, x: Tensor) -> Tensor:
-        return self.drop_path(self.mix(x))
-
-    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        return self.transform(x) + skip  # Equation 2: x_l = F_l(x_{l-1}) + x_skip(l)
-
-    def add_rounded(self, stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        """The sum as reversible training makes it."""
-        return add_rounded(stream, term, step)
+from timm_foldnet.graph.wiring import checked_skips, skip_sources, stream_indices
+from timm_foldnet.models.config import check_block, check_size, refresh_cfg
+from timm_foldnet.models.layers import Layer, PositionedStem, Stem, TokenLayer
+from timm_foldnet.models.recompute import checkpointed, checkpointed_layers
 
 
 class FoldNet(nn.Module):
-    """FoldNet with folding length `fold` (d), width `dim` (h) and `depth` (n) layers."""
+    """FoldNet with folding length `fold` (d), width `dim` (h) and `depth` (n) layers.
+
+    `skips` replaces the folded wiring with the index j in x_l = F_l(x_{l-1}) + x_j for each layer. With the `block`
+    "attention" or "mlp", layers alternate between mixing positions and mixing channels, for images of `img_size`.
+    """
+
+    is_foldnet = True  # for the graph's code, which comes before this
 
     def __init__(
         self,
@@ -71,6 +38,9 @@ class FoldNet(nn.Module):
         drop_path_rate: float = 0.0,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        skips: Sequence[int] | None = None,
+        block: str = "conv",
+        img_size: int | tuple[int, int] = 32,
     ) -> None:
         super().__init__()
         check_size(fold, dim, depth, kernel_size, patch_size, in_chans, num_classes)
@@ -81,14 +51,25 @@ class FoldNet(nn.Module):
         self.in_chans = in_chans
         self.num_features = dim
         self.grad_checkpointing = False
-        self.skips = skip_sources(fold, depth)
+        self.skips = skip_sources(fold, depth) if skips is None else checked_skips(skips, depth)
+        self.block = block
+        streams = stream_indices(self.skips)
+        self.stream_count = 1 + max(written for _, written in streams)
 
-        self.stem = Stem(in_chans, dim, patch_size, **factory)
         rates: Any = calculate_drop_path_rates(drop_path_rate, depth)
-        self.blocks: Any = nn.ModuleList(
-            Layer(dim, kernel_size, stream, rate, **factory)
-            for stream, rate in zip(stream_indices(self.skips), rates, strict=True)
-        )
+        self.blocks: Any
+        if block == "conv":
+            self.stem = Stem(in_chans, dim, patch_size, **factory)
+            self.blocks = nn.ModuleList(Layer(dim, kernel_size, streams[i], rates[i], **factory) for i in range(depth))
+        else:
+            self.img_size = to_2tuple(img_size)
+            self._traits = {"fixed_input_size": True, "img_size": self.img_size}  # timm reads these
+            grid = check_block(block, self.img_size, patch_size, dim, depth)
+            self.stem = PositionedStem(in_chans, dim, patch_size, grid, **factory)
+            self.blocks = nn.ModuleList(
+                TokenLayer("channels" if i % 2 else block, dim, math.prod(grid), streams[i], rates[i], **factory)
+                for i in range(depth)
+            )
         self.feature_info = [{"num_chs": dim, "reduction": patch_size, "module": f"blocks.{i}"} for i in range(depth)]
         self.head_drop = nn.Dropout(drop_rate)
         self.reset_classifier(num_classes, global_pool)
@@ -98,9 +79,9 @@ class FoldNet(nn.Module):
             if self.grad_checkpointing and torch.is_grad_enabled():
                 return checkpointed_layers(self, checkpointed(self.stem, x))
         x = self.stem(x)
-        streams = [x] * self.fold
+        streams = [x] * self.stream_count
         for layer in self.blocks:
-            x = layer(x, streams[layer.stream])
+            x = layer(x, streams[layer.source])
             streams[layer.stream] = x
         return x
 
@@ -125,14 +106,14 @@ class FoldNet(nn.Module):
             raise ValueError("output_fmt must be NCHW")
         take, last = feature_take_indices(len(self.blocks), indices)
         x = self.stem(x)
-        streams = [x] * self.fold
+        streams = [x] * self.stream_count
         intermediates = []
         for i, layer in enumerate(self.blocks):
             if i <= last or not stop_early:
                 if self.grad_checkpointing and not torch.jit.is_scripting():
-                    x = checkpointed(layer, x, streams[layer.stream])
+                    x = checkpointed(layer, x, streams[layer.source])
                 else:
-                    x = layer(x, streams[layer.stream])
+                    x = layer(x, streams[layer.source])
                 streams[layer.stream] = x
                 if i in take:
                     intermediates.append(x)

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint, get_device_states, set_device_states
 
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.graph.wiring import is_reversible
 
 GRID = 2.0**-12
 LIMIT = 2**24 * GRID
@@ -51,11 +52,11 @@ def checkpointed(module: nn.Module, *inputs: Tensor) -> Tensor:
 def checkpointed_layers(model: Any, x: Tensor) -> Tensor:
     """x_n from x_0, keeping as little as the model's wiring allows."""
     # In eval mode the outputs must equal the plain ones, and rounding to GRID would move them slightly.
-    reversible = model.fold > 1 and model.training and not torch.compiler.is_compiling()
+    reversible = model.training and not torch.compiler.is_compiling() and is_reversible(model.skips)
     tape = Tape(model, x) if reversible else None
-    streams = [x] * model.fold
+    streams = [x] * model.stream_count
     for index, layer in enumerate(model.blocks):
-        skip = streams[layer.stream]
+        skip = streams[layer.source]
         x = _Step.apply(tape, index, x, skip, *layer.parameters()) if tape else checkpointed(layer, x, skip)
         streams[layer.stream] = x
     return tape.finish(x) if tape else x
@@ -85,8 +86,8 @@ class Tape:
         self.dtype = x.dtype
         self.device = x.device.type
         self.autocast = torch.get_autocast_dtype(self.device), torch.is_autocast_enabled(self.device)
-        # One more stream than is written stays at x_0, for the first layer to read on the way back.
-        self.streams = [_steps(x).mul_(GRID)] * min(model.fold, len(self.layers) + 1)
+        # On the way back, the first layer reads x_0 from a stream other than its own.
+        self.streams = [_steps(x).mul_(GRID)] * max(2, model.stream_count)
         self.random_states: list[Any] = []
         self.checksums: list[Tensor] = []  # of each layer's stream, before the layer adds to it
         self.position = 0

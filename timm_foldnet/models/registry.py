@@ -10,18 +10,13 @@ from torch import nn
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import weights
-from timm_foldnet.models.config import FoldNetCfg, check_size, parse_name, refresh_cfg, wiring_incoherence
+from timm_foldnet.models.config import FoldNetCfg, check_size, model_args, parse_name, refresh_cfg, wiring_incoherence
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.growth import grown_state
+from timm_foldnet.paper import TABLE_1_DEPTHS, TABLE_1_WIDTHS
 
-TABLE_1_DEPTHS = {
-    1: (16, 24, 32, 40, 48),
-    2: (16, 24, 32, 40, 48),
-    3: (16, 18, 24, 26, 32, 34, 48),
-    4: (15, 21, 27, 33, 39, 45, 48),
-}
 PAPER_MODELS = sorted(
-    {f"foldnet{d}_h{h}_n{n}" for d, depths in TABLE_1_DEPTHS.items() for h in (64, 256) for n in depths}
+    {f"foldnet{d}_h{h}_n{n}" for d, depths in TABLE_1_DEPTHS.items() for h in TABLE_1_WIDTHS for n in depths}
     | {f"foldnet{d}_{size}" for d in TABLE_1_DEPTHS for size in ("h256_n32", "h640_n60")}
 )
 
@@ -44,7 +39,8 @@ def register(name: str) -> None:
     default_cfgs.update(generate_default_cfgs(tagged or {name: base}))
 
     def entrypoint(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-        return _create(name, pretrained, **{**size, **kwargs})
+        depth = {"depth": len(kwargs["skips"])} if isinstance(kwargs.get("skips"), list | tuple) else {}
+        return _create(name, pretrained, **{**size, **depth, **kwargs})
 
     entrypoint.__name__ = name
     register_model(entrypoint)
@@ -90,7 +86,8 @@ def _create(
     if isinstance(model, FoldNet):
         refresh_cfg(model, new_head=model.num_classes != cfg.num_classes)
     else:  # timm gave the feature extractor a config of its own
-        skips = next((m.skips for m in model.modules() if isinstance(m, FoldNet)), skip_sources(kwargs["fold"], depth))
+        asked = skip_sources(kwargs["fold"], depth) if kwargs.get("skips") is None else kwargs["skips"]
+        skips = next((m.skips for m in model.modules() if isinstance(m, FoldNet)), asked)
         model.pretrained_cfg["incoherence"] = wiring_incoherence(tuple(skips))
     return model
 
@@ -99,6 +96,8 @@ def grow(model: Any, name: str, **kwargs: Any) -> Any:
     """A new model of the larger size `name` that computes what `model` does. `kwargs` go to `timm.create_model`."""
     if not isinstance(model, FoldNet):
         raise TypeError(f"expected a FoldNet, got {type(model).__name__}")
+    if special := (model_args(model).keys() | kwargs.keys()) & {"skips", "block"}:
+        raise FoldNetError(f"only the paper's wiring and layers can grow, and this model has its own {min(special)}")
     register(name)
     kept = {key: getattr(model, key) for key in ("kernel_size", "patch_size", "in_chans", "num_classes")}
     fields = (*weights.DATA_FIELDS, "num_classes", "label_names", "label_descriptions")

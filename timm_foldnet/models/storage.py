@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
-from timm_foldnet.models.config import MAX_PARAMETERS, model_args, parse_name
+from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, model_args, parse_name
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.registry import register
 from timm_foldnet.models.weights import CONFIG, WEIGHTS
@@ -77,6 +77,12 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
         ) from error
 
 
+def create_hollow(source: str, **kwargs: Any) -> Any:
+    """The model with no memory behind its weights, which is enough to count and trace them."""
+    with torch.device("meta"):
+        return create(source, False, **kwargs)
+
+
 def _check_foreign_size(architecture: str, arguments: dict[str, Any]) -> None:
     """Build the model with no memory behind it, and stop as soon as it is absurd."""
     numbers = re.findall(r"(?<![\d.])\d+", json.dumps({k: v for k, v in arguments.items() if k != "num_classes"}))
@@ -117,6 +123,8 @@ def save_model(model: Any, folder: Path, labels: list[str], preprocessing: Any, 
         config["model_args"] |= model_args(model)
         config["incoherence"] = nested.pop("incoherence")  # timm rejects fields that it does not know in there
         nested["pool_size"] = [side // model.patch_size for side in preprocessing.input_size[1:]]
+    elif isinstance(model.pretrained_cfg, CfgWithIncoherence):
+        config["incoherence"] = model.pretrained_cfg["incoherence"]
     state = {
         key: value.to("cpu", torch.float16 if half and value.is_floating_point() else None, copy=True).contiguous()
         for key, value in model.state_dict().items()

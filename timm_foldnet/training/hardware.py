@@ -91,7 +91,7 @@ def default_workers() -> int:
 
 def fast_path_pays(model: Any, input_size: tuple[int, ...], images: int, device: torch.device, training: bool) -> bool:
     """Whether the work outweighs compiling. It ignores the compiler's cache, so that a rerun takes the same path."""
-    if not isinstance(model, FoldNet):
+    if not isinstance(model, FoldNet) or model.block != "conv":
         return False
     work = images * math.prod(input_size[1:]) / model.patch_size**2 * model.num_features * len(model.blocks)
     return work > _BREAK_EVEN.get((device.type, training), math.inf)

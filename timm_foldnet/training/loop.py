@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from timm_foldnet.data.loading import Loader
-from timm_foldnet.errors import FoldNetError
+from timm_foldnet.errors import Diverged
 from timm_foldnet.models.storage import save_model
 from timm_foldnet.training import run_folder
 from timm_foldnet.training.batches import Batches
@@ -127,7 +127,7 @@ class Loop:
     def _require_finite(self, finite: bool, what: str) -> None:
         if not finite:
             kept = f"{self.plan.folder} keeps the state of step {self.saved_step}"
-            raise FoldNetError(
+            raise Diverged(
                 f"the {what} was not finite by step {self.state.step}; {kept}. Try a lower --lr with another --output"
             )
 

@@ -72,7 +72,7 @@ def make_plan(options: Options, processes: int) -> Plan:
         size = _input_size(probe, train, options, pretrained)
     recipe = resolve_recipe(recipe_name, max(size), dataset.mirror, options.overrides)
     recipe = _fit_to_data(recipe, len(train.rows), processes, "epochs" in options.overrides or recipe_name == "paper")
-    if not isinstance(probe, FoldNet):  # other families may need one size, or pool a small image to nothing
+    if not isinstance(probe, FoldNet) or probe.block != "conv":  # others may need one size, or pool to nothing
         recipe = replace(recipe, start_scale=options.overrides.get("start_scale", 1.0))
 
     torch.manual_seed(options.seed)
@@ -122,7 +122,8 @@ def _initialise(model: FoldNet, recipe: Recipe) -> None:
     centre = model.kernel_size // 2
     for layer in model.blocks:
         layer.get_parameter("norm2.weight").fill_(recipe.branch_gain)
-        layer.get_parameter("depthwise.weight")[:, :, centre, centre] += recipe.identity_gain
+        if model.block == "conv":
+            layer.get_parameter("depthwise.weight")[:, :, centre, centre] += recipe.identity_gain
 
 
 def _digest(content: bytes) -> str:

@@ -1,6 +1,5 @@
 """Training curves and the confusion matrix."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from timm_foldnet.files import write_bytes
+from timm_foldnet.figures import save
 
 MAX_NAMED_CLASSES = 50
-
-
-def _save(figure: Figure, path: Path) -> None:
-    content = io.BytesIO()
-    figure.savefig(content, format=path.suffix[1:], dpi=120)
-    write_bytes(path, content.getvalue())
 
 
 def plot_curves(history: list[dict[str, Any]], split: str, path: Path) -> None:
@@ -32,7 +25,7 @@ def plot_curves(history: list[dict[str, Any]], split: str, path: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         axes.legend()
-    _save(figure, path)
+    save(figure, path)
 
 
 def plot_confusion(labels: np.ndarray, predictions: np.ndarray, classes: Sequence[str], path: Path) -> None:
@@ -56,4 +49,4 @@ def plot_confusion(labels: np.ndarray, predictions: np.ndarray, classes: Sequenc
         for (row, column), share in np.ndenumerate(shares):
             colour = "white" if share > 50 else "black"
             axes.text(column, row, f"{share:.0f}" if share >= 0.5 else "", ha="center", va="center", color=colour)
-    _save(figure, path)
+    save(figure, path)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from timm_foldnet.models.registry import TABLE_1_DEPTHS
+from timm_foldnet import paper
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ LONG_CIFAR = _AUGMENTED | {"cutout": 0.375, "batch_size": 512, "start_scale": 0.
 LONG_TIN = _AUGMENTED | {"cutout": 0.25, "muon_lr": 0.015, "weight_decay": 0.06, "start_scale": 0.375}
 QUEUE = (
     Entry("foldnet2_h64_n16.cifar10", "cifar10-jpeg", 6),
-    Entry("foldnet2_h64_n48.cifar10", "cifar10-jpeg", 60),
+    Entry("foldnet2_h64_n48.cifar10", "cifar10-jpeg", 60, {"shift": 0.125, "cutout": 0.25, "batch_size": 512}),
     Entry("foldnet2_h256_n48.cifar10", "cifar10-jpeg", 6, LONG_CIFAR, start="foldnet2_h64_n48.cifar10"),
     # Half-size images buy four times the epochs.
     Entry("foldnet3_h128_n16.tin", "tiny-imagenet", 45, {"start_scale": 0.625}, img_size=32),
@@ -79,14 +79,14 @@ GROWN = {
     "foldnet3_h640_n60.grown_tin": "foldnet3_h128_n16.tin",
 }
 
-# The paper does not give Mixup's alpha. 1.0 is the value that Mixup's authors use for small images.
-_TABLE_2: dict[str, dict[str, Any]] = {"paper_tin": {"epochs": 100}, "paper_mixup_tin": {"epochs": 100, "mixup": 1.0}}
+_LONG: dict[str, Any] = {"epochs": paper.TABLE_2_EPOCHS}
+_TABLE_2 = {"paper_tin": _LONG, "paper_mixup_tin": _LONG | {"mixup": paper.MIXUP}}
 QUEUES = {
     "zoo": QUEUE,
     "table1": tuple(
         Entry(f"foldnet{d}_h{h}_n{n}.paper_cifar10", "cifar10", None, recipe="paper")
-        for h in (64, 256)
-        for d, depths in TABLE_1_DEPTHS.items()
+        for h in paper.TABLE_1_WIDTHS
+        for d, depths in paper.TABLE_1_DEPTHS.items()
         for n in depths
     ),
     "figure9": tuple(
@@ -99,16 +99,10 @@ QUEUES = {
     ),
 }
 
-# Top-1 in the paper, on lossless images: the mean over runs of the best epoch.
-_PAPER_TOP1 = {
-    "foldnet2_h64_n48.cifar10": 93.95,
-    "foldnet2_h256_n48.cifar10": 95.56,
-    "foldnet3_h256_n32.tin": 67.55,
-    "foldnet3_h640_n60.tin": 72.64,
-    **{f"foldnet{d}_h640_n60.paper_tin": top1 for d, top1 in enumerate((70.89, 71.43, 71.49, 71.47), 1)},
-    **{f"foldnet{d}_h640_n60.paper_mixup_tin": top1 for d, top1 in enumerate((72.01, 72.59, 72.64, 72.67), 1)},
-}
-
 
 def paper_top1(name: str) -> float | None:
-    return _PAPER_TOP1.get(name) or _PAPER_TOP1.get(name.replace(".paper_", ".").replace(".grown_", "."))
+    """A checkpoint of the paper's own recipe is set against that very run, and any other against the paper's best."""
+    architecture, _, tag = name.partition(".")
+    table = paper.TINY_IMAGENET_TOP1 if tag.endswith("tin") else paper.CIFAR10_TOP1 if tag.endswith("cifar10") else {}
+    plain, mixed = table.get((architecture, False)), table.get((architecture, True))
+    return plain if tag.startswith("paper_") and "mixup" not in tag else mixed or plain

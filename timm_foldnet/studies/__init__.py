@@ -1,0 +1,1 @@
+"""Studies: many runs of the one training loop, and what they show together."""

@@ -1,0 +1,1 @@
+"""Does a more incoherent wiring give a more accurate model?"""

@@ -1,0 +1,129 @@
+"""What a folding study trains: a grid of wirings, depths, widths and seeds."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from accelerate import Accelerator
+
+from timm_foldnet import paper
+from timm_foldnet.errors import FoldNetError
+from timm_foldnet.graph.wiring import skip_sources
+from timm_foldnet.models import storage
+from timm_foldnet.models.config import wiring_incoherence
+from timm_foldnet.studies.runner import Trial
+from timm_foldnet.training.options import Options
+from timm_foldnet.training.pacing import epoch_seconds
+from timm_foldnet.training.plan import make_plan
+from timm_foldnet.training.recipes import Recipe
+
+MAX_RUNS = 100_000
+PROBE_DEPTH = 6
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One model under one condition. `wiring` is a folding length, or the skip source of each layer."""
+
+    wiring: int | tuple[int, ...]
+    depth: int
+    width: int
+    mixup: float | None
+
+    @property
+    def label(self) -> str:
+        if isinstance(self.wiring, int):
+            return f"d = {self.wiring}"
+        return f"custom {hashlib.sha256(repr(self.wiring).encode()).hexdigest()[:6]}"
+
+    @property
+    def architecture(self) -> str:
+        return f"foldnet{self.wiring if isinstance(self.wiring, int) else 1}_h{self.width}_n{self.depth}"
+
+    @property
+    def incoherence(self) -> float:
+        folded = isinstance(self.wiring, int)
+        return wiring_incoherence(tuple(skip_sources(self.wiring, self.depth)) if folded else self.wiring)  # type: ignore[arg-type]
+
+    def run_name(self, seed: int) -> str:
+        custom = "" if isinstance(self.wiring, int) else "-" + self.label.replace(" ", "")
+        return f"{self.architecture}{custom}{'' if self.mixup is None else f'-mixup{self.mixup:g}'}-seed{seed}"
+
+
+@dataclass(frozen=True)
+class Design:
+    # A study's folder holds these fixed.
+    recipe: str = "fast"
+    overrides: dict[str, Any] = field(default_factory=dict)
+    block: str = "conv"
+    img_size: int | None = None
+    holdout: float | None = None
+    # These may change between sittings, to add seeds or models.
+    shapes: Sequence[tuple[Any, int]] = ()  # pairs of wiring and depth
+    widths: Sequence[int] = (64,)
+    mixups: Sequence[float | None] = (None,)
+    seeds: int = 3
+
+    def cells(self) -> list[Cell]:
+        shapes = [(wiring if isinstance(wiring, int) else tuple(wiring), depth) for wiring, depth in self.shapes]
+        found = (Cell(*shape, width, mixup) for width in self.widths for mixup in self.mixups for shape in shapes)
+        return list(dict.fromkeys(found))
+
+    def runs(self) -> Iterator[tuple[Cell, int]]:
+        """Seed by seed, so that a study stopped early has whole pairs."""
+        cells = self.cells()
+        return ((cell, seed) for seed in range(self.seeds) for cell in cells)
+
+
+FIXED = ("recipe", "overrides", "block", "img_size", "holdout")
+
+
+def crossed(folds: Sequence[int], depths: Sequence[int]) -> list[tuple[int, int]]:
+    return [(fold, depth) for depth in depths for fold in folds]
+
+
+_FOLDS = tuple(paper.TABLE_1_DEPTHS)
+_TABLE_1 = [(fold, depth) for fold, depths in paper.TABLE_1_DEPTHS.items() for depth in depths]
+_TABLE_2 = {"epochs": paper.TABLE_2_EPOCHS}
+# Each preset's dataset and design. 12 and 24 layers are whole folding blocks for every d.
+PRESETS = {
+    "cpu": ("cifar10", Design(overrides={"epochs": 8}, shapes=crossed(_FOLDS, (12, 24)), seeds=5)),
+    "table1": ("cifar10", Design("paper", shapes=_TABLE_1, widths=paper.TABLE_1_WIDTHS)),
+    "figure9": ("tiny-imagenet", Design("paper", shapes=crossed(_FOLDS, (32,)), widths=(256,), seeds=1)),
+    "table2": (
+        "tiny-imagenet",
+        Design("paper", _TABLE_2, shapes=crossed(_FOLDS, (60,)), widths=(640,), mixups=(0.0, paper.MIXUP), seeds=1),
+    ),
+}
+
+
+def _options(design: Design, cell: Cell, source: str) -> Options:
+    kwargs: dict[str, Any] = {} if isinstance(cell.wiring, int) else {"skips": list(cell.wiring)}
+    kwargs |= {} if design.block == "conv" else {"block": design.block}
+    overrides = design.overrides | ({} if cell.mixup is None else {"mixup": cell.mixup})
+    sizes: dict[str, Any] = {"img_size": design.img_size, "holdout": design.holdout}
+    return Options(cell.architecture, source, design.recipe, overrides, model_kwargs=kwargs, **sizes)
+
+
+def trials(design: Design, source: str) -> list[Trial]:
+    """Runs with one seed start from the same weights and see the same batches, whatever their wiring."""
+    if (count := design.seeds * len(design.cells())) > MAX_RUNS:
+        raise FoldNetError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
+    for cell in design.cells():  # refuse a bad size or setting before any training
+        options = _options(design, cell, source)
+        Recipe(**options.overrides)
+        storage.create_hollow(cell.architecture, **options.model_kwargs)
+    return [Trial(cell.run_name(n), replace(_options(design, cell, source), seed=n)) for cell, n in design.runs()]
+
+
+def estimate(design: Design, source: str, accelerator: Accelerator) -> dict[str, float]:
+    """Seconds for each run. Time follows depth, so one shallow model of each width is timed."""
+
+    @cache
+    def layer_seconds(width: int) -> float:
+        options = _options(design, Cell(2, PROBE_DEPTH, width, None), source)
+        return make_plan(options, 1).recipe.epochs * epoch_seconds(options, accelerator) / PROBE_DEPTH
+
+    return {cell.run_name(seed): cell.depth * layer_seconds(cell.width) for cell, seed in design.runs()}

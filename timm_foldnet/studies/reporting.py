@@ -1,0 +1,57 @@
+"""What every study's report has: how it was run, a table of all runs, and the runs that have no score."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from timm_foldnet.files import write_bytes
+from timm_foldnet.progress import duration
+from timm_foldnet.studies import folder as store
+from timm_foldnet.tables import as_text, table
+
+REPORT, TABLE = "report.md", "runs.csv"
+
+
+def write_report(folder: Path, title: str, runs: dict[str, dict[str, Any]], parts: Sequence[str]) -> str:
+    """`runs` has the columns that describe each planned run, by its name."""
+    study, results = store.read_study(folder), {name: store.read_result(folder, name) for name in runs}
+    finished = [result for result in results.values() if result["status"] == store.FINISHED]
+    counts = ", ".join(
+        f"{count:,} {status}" for status, count in Counter(r["status"] for r in results.values()).items()
+    )
+    lines = [f"# {title}", f"Data: {as_text(study['data']['name'])}. Runs: {counts}."]
+    if finished:
+        seconds, last = sum(result["history"][-1]["seconds"] for result in finished), finished[0]["history"][-1]
+        machines = " or ".join(sorted({result["hardware"] for result in finished}))
+        lines[-1] += (
+            f" They took {duration(seconds)} in all, each on {as_text(machines)}, and are scored on "
+            f"{as_text(finished[0]['split'])} images of {last['img_size']} pixels."
+        )
+        lines += parts
+    if lost := [(name, result["status"], result["error"]) for name, result in results.items() if "error" in result]:
+        lines += ["## Runs with no score", "These enter no mean.", table(["run", "status", "cause"], lost)]
+    text = "\n\n".join(lines) + "\n"
+    with FileLock(folder / ".lock"):
+        write_bytes(folder / REPORT, text.encode())
+        write_bytes(folder / TABLE, _csv(runs, results).encode())
+    return text
+
+
+def _csv(runs: dict[str, dict[str, Any]], results: dict[str, store.Result]) -> str:
+    rows = []
+    for name, columns in runs.items():
+        history = results[name].get("history")
+        last = history[-1] if history else {}
+        scores = {"top1": last.get("eval_top1"), "best_top1": history and max(row["eval_top1"] for row in history)}
+        row = {"run": name, **columns, "status": results[name]["status"], **scores, "seconds": last.get("seconds")}
+        # A spreadsheet would run a cell that starts like a formula.
+        rows.append({key: f"'{v}" if isinstance(v, str) and v[:1] in "=+-@" else v for key, v in row.items()})
+    writer = csv.DictWriter(content := io.StringIO(), list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return content.getvalue()

@@ -1,0 +1,69 @@
+"""Estimates with 95% intervals, from Student's t."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+POWER = 0.8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float  # the standard error; NaN if there are too few runs to tell
+    freedom: int
+
+    @property
+    def margin(self) -> float:
+        return float(stats.t.ppf(0.975, self.freedom)) * self.error if self.freedom > 0 else math.nan
+
+    @property
+    def p(self) -> float:
+        """The chance of a value this far from zero, either way, if the true one is zero."""
+        if self.freedom < 1 or not self.error:
+            return math.nan
+        return float(2 * stats.t.sf(abs(self.value) / self.error, self.freedom))
+
+    @property
+    def detectable(self) -> float:
+        """About the smallest true value whose interval would leave out zero in POWER of all repetitions."""
+        return self.margin + float(stats.t.ppf(POWER, self.freedom)) * self.error if self.freedom > 0 else math.nan
+
+    def text(self, form: str = ".2f") -> str:
+        if math.isnan(self.value):
+            return "-"
+        return f"{self.value:{form}}" + ("" if math.isnan(self.margin) else f" ± {self.margin:{form.lstrip('+')}}")
+
+
+UNKNOWN = Estimate(math.nan, math.nan, 0)
+
+
+def shown(value: float, form: str = ".2f") -> str:
+    return "-" if math.isnan(value) else f"{value:{form}}"
+
+
+def mean(values: Sequence[float]) -> Estimate:
+    if not len(values):
+        return UNKNOWN
+    error = float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    return Estimate(float(np.mean(values)), error, len(values) - 1)
+
+
+def slope(x: Sequence[float], y: Sequence[float], *controls: Sequence[Hashable]) -> tuple[Estimate, float]:
+    """The least-squares slope of y on x, and their correlation, with each control's categories held fixed."""
+    columns = [[label == category for label in control] for control in controls for category in dict.fromkeys(control)]
+    fixed = np.array([[1.0] * len(x), *columns], float).T
+    if len(x) < 2:
+        return UNKNOWN, math.nan
+    both = np.array([x, y], float).T
+    solution, _, rank, _ = np.linalg.lstsq(fixed, both, rcond=None)
+    dx, dy = (both - fixed @ solution).T
+    if dx @ dx < 1e-18:  # x does not vary within the categories
+        return UNKNOWN, math.nan
+    value, freedom = float(dx @ dy / (dx @ dx)), len(x) - int(rank) - 1
+    error = math.sqrt(((dy - value * dx) ** 2).sum() / freedom / (dx @ dx)) if freedom > 0 else math.nan
+    correlation = float(dx @ dy / math.sqrt((dx @ dx) * (dy @ dy))) if dy @ dy > 1e-18 else math.nan
+    return Estimate(value, error, freedom), correlation
