@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.commands import TARGET
 from benchmarks.harness import ROOT, load
-from timm_foldnet.zoo.cards import markdown_table as table
+from timm_foldnet.tables import markdown_table as table
 
 
 def _ratio(ratio: dict[str, float]) -> str:
@@ -76,7 +76,7 @@ def _summary() -> str:
             lambda found: _span([r["time"]["median"] for r in flagship(found)], "{:.2f}x"),
         ),
         ("time that the import adds", "under 0.2 s", "", "import", lambda found: f"{statistics.median(found):.3f} s"),
-        ("GPU training step", "2x", "", "gpu", _speedups),
+        ("GPU training step", "2x", "", "gpu", lambda rows: _span([row["speedup"]["median"] for row in rows], "{:.2f}x")),
     ]
     rows = [[*words, show(load(part)) if load(part) else "not measured"] for *words, part, show in targets]
     return table([["what", "at least", "goal", "measured"], *rows])
@@ -85,7 +85,7 @@ def _summary() -> str:
 def tables() -> dict[str, str]:
     makers: dict[str, Any] = {
         "training": lambda rows: _steps(rows, "fp32 ours"),
-        "gpu": lambda rows: _steps(rows, "fp32 ours"),
+        "gpu": lambda rows: _steps(rows, "bf16 ours", "bf16 channels-last"),
         "inference": lambda rows: _steps(rows, "products alone", "ONNX Runtime"),
         "memory": _memory,
         "accuracy": lambda found: table(

@@ -102,9 +102,10 @@ def test_shipped_weights_load_with_labels_and_adapt(name):
     assert torch.equal(adapted.blocks[-1].pointwise.weight, model.blocks[-1].pointwise.weight)
 
 
-def test_the_flagship_is_grown_and_says_so(caplog):
+def test_a_grown_checkpoint_says_so_and_is_no_default(caplog):
     origin = catalogue.GROWN["foldnet3_h640_n60.grown_tin"]
-    large, small = (timm.create_model(name, pretrained=True).eval() for name in ("foldnet3_h640_n60", origin))
+    large, small = (timm.create_model(name, pretrained=True).eval() for name in ("foldnet3_h640_n60.grown_tin", origin))
+    assert [timm.get_pretrained_cfg(name.partition(".")[0]).tag for name in catalogue.GROWN] == ["cifar10", "tin"]
     (line,) = [record.getMessage() for record in caplog.records if record.name == "timm_foldnet"]
     assert "grown at load time" in line and f"{weights.shipped()[origin]['scores']['top1']:.2f}%" in line
     assert line == large.pretrained_cfg["description"] and line in (ROOT / "README.md").read_text()

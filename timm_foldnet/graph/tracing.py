@@ -5,6 +5,7 @@ which gathers an unbranched run into one group, and with it the branches that me
 A group that holds weights is a node. One that holds none passes on whatever it reads.
 """
 
+from collections import defaultdict
 from os.path import commonprefix
 from typing import Any
 
@@ -48,7 +49,10 @@ def _real_joins(operations: list[Operation]) -> list[bool]:
 
 def _inside_products(operations: list[Operation]) -> set[int]:
     """The operations between a fork and the product in which all its branches end, such as the sums in a gate."""
-    forks, last_reader = [0], {source: index for index, op in enumerate(operations) for source in op.inputs}
+    forks, readers = [0], defaultdict(set)
+    for index, operation in enumerate(operations):
+        for source in operation.inputs:
+            readers[source].add(index)
     inside: set[int] = set()
     for index, operation in enumerate(operations[1:], 1):
         behind = set(operation.inputs)  # walk back to the last operation that every path to this one crosses
@@ -61,7 +65,7 @@ def _inside_products(operations: list[Operation]) -> set[int]:
             for earlier in range(index - 1, forks[-1], -1):
                 between.update(operations[earlier].inputs if earlier in between else ())
             between.discard(forks[-1])
-            if all(last_reader[earlier] in between or last_reader[earlier] == index for earlier in between):
+            if all(readers[earlier] - {index} <= between for earlier in between):
                 inside |= between
     return inside
 

@@ -8,24 +8,17 @@ from huggingface_hub import EvalResult, ModelCardData
 
 from timm_foldnet.models.weights import read_records
 from timm_foldnet.progress import duration
+from timm_foldnet.tables import as_text as text
+from timm_foldnet.tables import markdown_table
 from timm_foldnet.zoo.records import Record
 
 PAPER = "The Incoherence of Deep Isotropic Neural Networks Increases Their Performance in Image Classification"
 TABLE_START, TABLE_END = "<!-- zoo table: written by foldnet zoo cards -->", "<!-- end of zoo table -->"
 
 
-def text(value: str) -> str:
-    """A user's text, so that Markdown shows it as it is."""
-    return re.sub(r"([\\`*_\[\]<>|#!&~$@:])", r"\\\1", " ".join(value.split()))
-
-
 def _code(content: str, language: str) -> str:
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", content)), default=0))
     return f"{fence}{language}\n{content}\n{fence}"
-
-
-def markdown_table(rows: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
 
 
 def grown_notice(record: Record) -> str:
@@ -72,7 +65,8 @@ def _training(record: Record) -> str:
             f"images with seed {recipe['seed']}, in {duration(stage['seconds'])} on {text(stage['hardware'])}:"
         )
         if number:
-            parts[-1] = parts[-1][:-1] + ". The folder `start` holds the weights so far, after `timm_foldnet.grow`:"
+            grown = stage.get("checkpoint") != record["training"][number - 1].get("checkpoint")
+            parts[-1] = f"{parts[-1][:-1]}. The folder `start` holds the weights so far{', grown' * grown}:"
         parts.append(_code(stage["command"], "sh"))
     if record["data"].get("key") == "cifar10-jpeg":
         parts.append("`cifar10-jpeg` stands for a folder that holds the JPEG copy.")
@@ -100,8 +94,10 @@ def _terms(data: Record) -> str:
 
 
 _METHOD = (
-    "Each figure is from one run's last epoch, measured in float32 with the stored weights. The recipe was tuned on "
-    "images held out from CIFAR-10's training split. No ImageNet weights or teacher were used."
+    "Each figure is from one run's last epoch, measured in float32 with the stored weights. The base recipe was tuned "
+    "on images held out from CIFAR-10's training split, and the flags in each command were set without a search. "
+    "Where training has several stages, the score of one was known when the next was planned, and a stage is kept "
+    "only if it scores higher. No ImageNet weights or teacher were used."
 )
 _LIMITS = (
     "A classifier gives every image one of its own classes, also an image that shows none of them. Small training "
