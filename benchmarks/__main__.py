@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from benchmarks import commands, growth, harness, memory, photos, recipe, report, steps
+from benchmarks import commands, graphs, growth, harness, memory, photos, planning, recipe, report, steps
 
 NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"transfer", "scaling", "predict"}}
 
@@ -26,6 +26,9 @@ def main() -> None:
             args.tiny_imagenet.resolve(), work / "predict", args.timm / "inference.py"
         ),
         "growth": lambda: growth.measure(args.data, work / "growth"),
+        "families": graphs.families,
+        "incoherence": graphs.speed,
+        "planning": planning.measure,
         "gpu": lambda: steps.training(steps.GPU, "cuda"),
     }
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -52,6 +52,16 @@ def _share(rows: list[Any]) -> str:
     return _span([row["share"] for row in rows if row["recipe"] == "fast"], "{:.1%}")
 
 
+def _families(rows: list[Any]) -> str:
+    traced = sorted((row for row in rows if "error" not in row), key=lambda row: -row["incoherence"])
+    lines = [
+        [r["family"], f"`{r['model']}`", str(r["nodes"]), str(r["edges"]), f"{r['incoherence']:.4f}"] for r in traced
+    ]
+    failures = [f"`{row['model']}`: {row['error']}" for row in rows if "error" in row]
+    summary = f"{len(traced)} of {len(rows)} families trace."
+    return "\n\n".join([summary, table([["family", "model", "nodes", "edges", "incoherence"], *lines]), *failures])
+
+
 def _summary() -> str:
     def flagship(found: Any) -> list[Any]:
         return found["flagship"]
@@ -76,7 +86,13 @@ def _summary() -> str:
             lambda found: _span([r["time"]["median"] for r in flagship(found)], "{:.2f}x"),
         ),
         ("time that the import adds", "under 0.2 s", "", "import", lambda found: f"{statistics.median(found):.3f} s"),
-        ("GPU training step", "2x", "", "gpu", lambda rows: _span([row["speedup"]["median"] for row in rows], "{:.2f}x")),
+        (
+            "GPU training step",
+            "2x",
+            "",
+            "gpu",
+            lambda rows: _span([row["speedup"]["median"] for row in rows], "{:.2f}x"),
+        ),
     ]
     rows = [[*words, show(load(part)) if load(part) else "not measured"] for *words, part, show in targets]
     return table([["what", "at least", "goal", "measured"], *rows])
@@ -114,6 +130,24 @@ def tables() -> dict[str, str]:
         "growth": lambda rows: table(
             [["model", "start", "steps", "top-1", "loss"]]
             + [[r["model"], r["start"], str(r["steps"]), f"{r['top1']:.1f}%", f"{r['loss']:.3f}"] for r in rows]
+        ),
+        "families": _families,
+        "incoherence": lambda r: table(
+            [
+                ["nodes", "edges", "ours, ms", "networkx, ms", "speed-up"],
+                [
+                    f"{r['nodes']:,}",
+                    f"{r['edges']:,}",
+                    *(f"{ms:,.0f}" for ms in r["ms"].values()),
+                    _ratio(r["speedup"]),
+                ],
+            ]
+        ),
+        "planning": lambda r: table(
+            [
+                ["classes", "labels", "runs planned", "seconds", "peak memory, MiB"],
+                [f"{r[key]:,.0f}" for key in ("classes", "labels", "runs", "seconds", "mib")],
+            ]
         ),
         "recipe": lambda rows: table(
             [["run", "held-out top-1", "seconds"]]

@@ -11,6 +11,7 @@ from timm.utils import ParseKwargs
 
 from timm_foldnet.cli import arguments
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.figures import FORMATS, save
 from timm_foldnet.files import check_target, write_bytes, write_json
 from timm_foldnet.graph.measures import incoherence, path_lengths, share_up_to, to_dag
 from timm_foldnet.models import storage
@@ -18,7 +19,6 @@ from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.paper import TABLE_1_DEPTHS
 from timm_foldnet.tables import table
 
-PICTURES = (".png", ".svg", ".pdf")
 MOST_DRAWN = 24
 
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
         raise FoldNetError(f"--export takes one model, and {len(args.names)} are named")
     if args.draw and len(args.names) > MOST_DRAWN:
         raise FoldNetError(f"--draw takes up to {MOST_DRAWN} models, and {len(args.names)} are named")
-    for path, suffixes in ((args.export, (".graphml", ".json")), (args.draw, PICTURES), (args.sweep, PICTURES)):
+    for path, suffixes in ((args.export, (".graphml", ".json")), (args.draw, FORMATS), (args.sweep, FORMATS)):
         if path:
             check_target(path, suffixes)
 
@@ -53,7 +53,6 @@ def run(args: argparse.Namespace) -> None:
     if args.export:
         _export(subjects[0][1], rows[0], args.export)
     if args.draw or args.sweep:
-        from timm_foldnet.figures import save
         from timm_foldnet.graph import drawing
 
         if args.draw:

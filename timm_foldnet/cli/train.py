@@ -1,6 +1,7 @@
 """Train or fine-tune a model. With no arguments, a short run on handwritten digits."""
 
 import argparse
+import os
 import shlex
 from dataclasses import fields
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from timm.utils import ParseKwargs
 
 from timm_foldnet.cli import arguments
+from timm_foldnet.files import check_target
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.recipes import RECIPES, Recipe, flag
 
@@ -24,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", type=Path, metavar="DIR", help="the run folder; the same command resumes it (default: in runs/)")
     add("--time-limit", type=arguments.seconds, metavar="9m", help="save and stop after this long")
 
+    add("--lr-range-test", nargs="?", const=True, metavar="PLOT", help="find a learning rate, and train nothing")
     add("--push-to-hub", metavar="OWNER/REPO", help="publish the finished model")
     add("--private", action="store_true", help="make that repo private")
 
@@ -72,10 +75,28 @@ def options_from(args: argparse.Namespace) -> Options:
     return Options(**_given(args, Options), overrides=overrides_from(args), command=shlex.join(["foldnet", *args.argv]))
 
 
+def _range_test(options: Options, plot: Path | None) -> int:
+    from timm_foldnet.figures import FORMATS
+    from timm_foldnet.training.plots import plot_range_test
+    from timm_foldnet.training.range_test import SPAN, range_test
+
+    if plot:
+        check_target(plot, FORMATS)
+    sweep = range_test(options)
+    if os.environ.get("RANK", "0") == "0":
+        lowest = sweep.divergence / SPAN
+        print(f"The loss stops falling at {sweep.divergence:.3g}. Choose an --lr from {lowest:.3g} up to that.")
+        if plot:
+            plot_range_test(sweep, lowest, plot)
+    return 0
+
+
 def run(args: argparse.Namespace) -> int:
     from timm_foldnet.training.evaluation import wilson_interval
     from timm_foldnet.training.run import train
 
+    if args.lr_range_test:
+        return _range_test(options_from(args), None if args.lr_range_test is True else Path(args.lr_range_test))
     if args.push_to_hub:
         from timm_foldnet.zoo import remote
 
@@ -84,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
     if outcome.is_main_process and not outcome.finished:
         print(f"Saved at step {outcome.step} of {outcome.steps}. Run the same command to continue.")
     elif outcome.is_main_process:
-        last = outcome.history[-1]
+        last = outcome.kept
         top1, count = last["eval_top1"], last["eval_samples"]
         low, high = wilson_interval(round(top1 * count / 100), count)
         print(

@@ -33,6 +33,22 @@ def cut_out(images: Tensor, centres: Tensor, side: float) -> Tensor:
     return images.masked_fill_(inside(0)[:, None, :, None] & inside(1)[:, None, None, :], 0)
 
 
+def rotate(images: Tensor, degrees: Tensor) -> Tensor:
+    """Turn each image about its centre, reflecting at the edges."""
+    cos, sin, aspect = degrees.deg2rad().cos(), degrees.deg2rad().sin(), images.shape[2] / images.shape[3]
+    turns = torch.stack([cos, -sin * aspect, 0 * cos, sin / aspect, cos, 0 * cos], 1).view(-1, 2, 3)
+    grid = F.affine_grid(turns, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+
+def jitter(pixels: Tensor, factors: Tensor) -> Tensor:
+    """Scale the brightness, contrast and saturation of each (height, width, channel) image by its three `factors`."""
+    brightness, contrast, saturation = factors.T[:, :, None, None, None]
+    values = pixels * brightness
+    values = values.mean((1, 2, 3), keepdim=True).lerp(values, contrast)
+    return values.mean(3, keepdim=True).lerp(values, saturation).round_().clamp_(0, 255).to(pixels.dtype)
+
+
 def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
 

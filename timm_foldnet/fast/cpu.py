@@ -85,7 +85,9 @@ def layer(x: Tensor, skip: Tensor | None, norms: tuple[nn.BatchNorm2d, nn.BatchN
     mixed, taps = torch.empty_like(x), (0,) * filters.size(3)
     addresses = x.data_ptr(), filters.data_ptr(), bias.data_ptr(), _norm(norms[0], weight1, bias1), mixed.data_ptr()
     depthwise.infer(_LIKE[x.dtype], _tasks(), tuple(x.shape), taps, *addresses)
-    return _activate_frozen(torch.conv2d(mixed, point_weight, point_bias), skip, _norm(norms[1], weight2, bias2))
+    z = torch.conv2d(mixed, point_weight, point_bias)
+    # A last block of channels that overlaps the one before would read what that has written.
+    return _activate_frozen(z, skip, _norm(norms[1], weight2, bias2), in_place=z.size(1) % LANES == 0)
 
 
 def add_rounded(stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
@@ -97,9 +99,9 @@ def add_rounded(stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tens
     return out, torch.from_numpy(streams.add_rounded(_LIKE[term.dtype], term.numel(), *addresses, step))
 
 
-def _activate_frozen(z: Tensor, skip: Tensor | None, norm: Norm) -> Tensor:
+def _activate_frozen(z: Tensor, skip: Tensor | None, norm: Norm, in_place: bool = False) -> Tensor:
     z = dense(z, z.dtype)
-    out, width = torch.empty_like(z), z.size(1)
+    out, width = z if in_place else torch.empty_like(z), z.size(1)
     addresses = z.data_ptr(), 0 if skip is None else skip.data_ptr(), out.data_ptr()
     activation.infer(_LIKE[z.dtype], z.numel() // width, width, *addresses, norm)
     return out

@@ -71,6 +71,11 @@ def results(folder: Path) -> dict[str, Result]:
     return {path.stem: read_result(folder, path.stem) for path in sorted((folder / RESULTS).glob("[!.]*.json"))}
 
 
+def top1(result: Result) -> float:
+    """A finished run's score: its last epoch's, unless it was scored apart."""
+    return result.get("top1", result["history"][-1]["eval_top1"])
+
+
 def is_settled(result: Result) -> bool:
     """A run that diverged would do so again. One that failed, say for want of memory, is tried again."""
     return result["status"] in (FINISHED, DIVERGED)

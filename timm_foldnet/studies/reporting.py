@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from timm_foldnet.files import write_bytes
 from timm_foldnet.progress import duration
 from timm_foldnet.studies import folder as store
@@ -36,9 +34,8 @@ def write_report(folder: Path, title: str, runs: dict[str, dict[str, Any]], part
     if lost := [(name, result["status"], result["error"]) for name, result in results.items() if "error" in result]:
         lines += ["## Runs with no score", "These enter no mean.", table(["run", "status", "cause"], lost)]
     text = "\n\n".join(lines) + "\n"
-    with FileLock(folder / ".lock"):
-        write_bytes(folder / REPORT, text.encode())
-        write_bytes(folder / TABLE, _csv(runs, results).encode())
+    write_bytes(folder / REPORT, text.encode())
+    write_bytes(folder / TABLE, _csv(runs, results).encode())
     return text
 
 
@@ -47,8 +44,12 @@ def _csv(runs: dict[str, dict[str, Any]], results: dict[str, store.Result]) -> s
     for name, columns in runs.items():
         history = results[name].get("history")
         last = history[-1] if history else {}
-        scores = {"top1": last.get("eval_top1"), "best_top1": history and max(row["eval_top1"] for row in history)}
+        scores = {
+            "top1": history and store.top1(results[name]),
+            "best_top1": history and max(row["eval_top1"] for row in history),
+        }
         row = {"run": name, **columns, "status": results[name]["status"], **scores, "seconds": last.get("seconds")}
+        row["lr"] = results[name].get("training", {}).get("lr")
         # A spreadsheet would run a cell that starts like a formula.
         rows.append({key: f"'{v}" if isinstance(v, str) and v[:1] in "=+-@" else v for key, v in row.items()})
     writer = csv.DictWriter(content := io.StringIO(), list(rows[0]), lineterminator="\n")

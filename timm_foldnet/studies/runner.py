@@ -6,8 +6,9 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -22,14 +23,18 @@ from timm_foldnet.training.options import Options
 from timm_foldnet.training.run import train
 
 BYTES_PER_JOB = 4 * 2**30
+MAX_RUNS = 100_000
 
 
 @dataclass(frozen=True)
 class Trial:
     name: str
     options: Options
+    facts: dict[str, Any] = field(default_factory=dict)  # kept in its result
     # Settles what only the machine can find out, such as a learning rate. It is given the study's folder.
     prepare: Callable[[Options, Path], Options] | None = None
+    # Measures more of the finished run, given its folder.
+    finish: Callable[[Options, Path], dict[str, Any]] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Sitting:
 
     jobs: int | None = None
     shard: tuple[int, int] = (0, 1)  # this machine's index, and the number of machines
-    time_limit: float | None = None
+    deadline: float | None = None  # by time.time()
     amp_dtype: str = "auto"
 
     def pending(self, trials: Sequence[Trial], folder: Path) -> list[Trial]:
@@ -52,15 +57,19 @@ class Sitting:
         return jobs, max(1, hardware.cores() // jobs)
 
 
+def check_count(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise FoldNetError(f"this grid has {runs:,} runs, and the limit is {MAX_RUNS:,}")
+
+
 def carry_out(trials: Sequence[Trial], folder: Path, sitting: Sitting) -> int | None:
     """Run the trials that have no result yet. Returns the signal that stopped them, if one did."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise FoldNetError("a study's runs are one process each. Start it without a launcher, with --jobs or --shard")
     pending = sitting.pending(trials, folder)
     jobs, threads = sitting.processes(len(pending))
-    deadline = None if sitting.time_limit is None else time.time() + sitting.time_limit
     pending = [replace(t, options=replace(t.options, threads=threads, amp_dtype=sitting.amp_dtype)) for t in pending]
-    task = pending, folder, deadline, time.time()
+    task = pending, folder, sitting.deadline, time.time()
     if jobs == 1:
         return _work(*task)
     workers = [multiprocessing.get_context("spawn").Process(target=_worker, args=task) for _ in range(jobs)]
@@ -108,10 +117,12 @@ def _work(trials: Sequence[Trial], folder: Path, deadline: float | None, began: 
                     continue
                 result = _attempt(trial, folder, deadline)
                 if "history" in result or "error" in result:
-                    store.write_result(folder, trial.name, {k: v for k, v in result.items() if k != "signal"})
+                    store.write_result(
+                        folder, trial.name, trial.facts | {k: v for k, v in result.items() if k != "signal"}
+                    )
         except Timeout:
             continue
-        top1 = f"top-1 {result['history'][-1]['eval_top1']:.2f}%" if "history" in result else None
+        top1 = f"top-1 {store.top1(result):.2f}%" if "history" in result else None
         say(f"{trial.name}: {top1 or ': '.join(filter(None, (result['status'], result.get('error'))))}")
         if result.get("signal"):
             return int(result["signal"])
@@ -124,6 +135,7 @@ def _attempt(trial: Trial, folder: Path, deadline: float | None) -> store.Result
         with log.open("a", encoding="utf-8", buffering=1) as file, redirect_stdout(file), redirect_stderr(file):
             options = trial.prepare(trial.options, folder) if trial.prepare else trial.options
             outcome = train(replace(options, output=output, time_limit=deadline and deadline - time.time()))
+            more = trial.finish(options, output) if trial.finish and outcome.finished else {}
     except FoldNetError as error:
         cause = brief(error).replace(str(folder), ".")
         if isinstance(error, Diverged):
@@ -133,4 +145,4 @@ def _attempt(trial: Trial, folder: Path, deadline: float | None) -> store.Result
         return {"status": f"saved at step {outcome.step} of {outcome.steps}", "signal": outcome.signal}
     run = read_json(output / run_folder.RUN, run_folder.FORMAT_VERSION)
     facts = {key: run[key] for key in ("hardware", "split", "training")}
-    return {"status": store.FINISHED, **facts, "history": outcome.history, "signal": outcome.signal}
+    return {"status": store.FINISHED, **facts, **more, "history": outcome.history, "signal": outcome.signal}

@@ -41,8 +41,8 @@ class Estimate:
 UNKNOWN = Estimate(math.nan, math.nan, 0)
 
 
-def shown(value: float, form: str = ".2f") -> str:
-    return "-" if math.isnan(value) else f"{value:{form}}"
+def shown(value: float | None, form: str = ".2f") -> str:
+    return "-" if value is None or math.isnan(value) else f"{value:{form}}"
 
 
 def mean(values: Sequence[float]) -> Estimate:
@@ -54,10 +54,10 @@ def mean(values: Sequence[float]) -> Estimate:
 
 def slope(x: Sequence[float], y: Sequence[float], *controls: Sequence[Hashable]) -> tuple[Estimate, float]:
     """The least-squares slope of y on x, and their correlation, with each control's categories held fixed."""
-    columns = [[label == category for label in control] for control in controls for category in dict.fromkeys(control)]
-    fixed = np.array([[1.0] * len(x), *columns], float).T
     if len(x) < 2:
         return UNKNOWN, math.nan
+    columns = [[label == category for label in control] for control in controls for category in dict.fromkeys(control)]
+    fixed = np.array([[1.0] * len(x), *columns], float).T
     both = np.array([x, y], float).T
     solution, _, rank, _ = np.linalg.lstsq(fixed, both, rcond=None)
     dx, dy = (both - fixed @ solution).T

@@ -26,6 +26,7 @@ class _Draw:
     seeds: np.ndarray
     flips: np.ndarray
     uniform: np.ndarray  # for each image: two numbers for the shift and two for the cutout
+    signed: np.ndarray  # for each image, from -1 to 1: three numbers for the colours and one for the rotation
     mix: float
     done: float
 
@@ -65,7 +66,16 @@ class Batches:
         for draw, pixels in zip(draws, self.loader.fetch(requests, recipe.rand_augment), strict=True):
             offsets = (np.floor(draw.uniform[:, :2] * (2 * reach + 1)) - reach).astype(np.int64)
             pixels = augment.shift_and_flip(pixels, to_device(offsets, device), to_device(draw.flips, device))
+            if recipe.color_jitter:
+                pixels = augment.jitter(pixels, to_device(1 + recipe.color_jitter * draw.signed[:, :3], device))
             images = augment.resize(self.preprocessing.normalise(pixels), recipe.image_size(size, draw.done))
+            if recipe.rotate:
+                images = augment.rotate(images, to_device(recipe.rotate * draw.signed[:, 3], device))
+            if recipe.noise:
+                noise = [
+                    np.random.default_rng(seed).standard_normal(images.shape[1:], np.float32) for seed in draw.seeds
+                ]
+                images = images + recipe.noise * to_device(np.stack(noise), device)
             if recipe.cutout:
                 images = augment.cut_out(images, to_device(draw.uniform[:, 2:], device), recipe.cutout)
             targets = F.one_hot(to_device(self.labels[draw.rows], device), self.classes).float()
@@ -91,5 +101,6 @@ class Batches:
                 }[recipe.flip]
                 seeds, uniform = random.integers(2**32, size=size), random.random((size, 4), np.float32)
                 mix = random.beta(recipe.mixup, recipe.mixup) if recipe.mixup else 0.0
+                signed = 2 * random.random((size, 4), np.float32) - 1
                 done = (epoch + index / passes) / recipe.epochs
-                yield _Draw(rows[mine], seeds[mine], flips[mine], uniform[mine], mix, done)
+                yield _Draw(rows[mine], seeds[mine], flips[mine], uniform[mine], signed[mine], mix, done)

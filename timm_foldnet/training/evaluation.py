@@ -12,7 +12,7 @@ from timm.data import resolve_data_config
 
 from timm_foldnet.data.augment import resize
 from timm_foldnet.data.cache import load_pixels
-from timm_foldnet.data.dataset import Dataset
+from timm_foldnet.data.dataset import Dataset, Split
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import match, readable
 from timm_foldnet.data.loading import Loader, to_device
@@ -106,6 +106,14 @@ def score(
         table[:, to_device(part, accelerator.device)] = torch.stack([logits.argmax(1), in_top5, losses])
     predictions, in_top5, losses = accelerator.reduce(table, "sum").cpu().numpy()
     return Scores(labels[rows], predictions.astype(np.int64), in_top5 > 0, losses)
+
+
+def score_part(
+    model: Any, split: Split, rows: np.ndarray, preprocessing: Preprocessing, accelerator: Accelerator
+) -> Scores:
+    """Score some rows of a split whose labels are the model's own."""
+    loader = Loader(load_pixels(split, preprocessing), accelerator.device, hardware.default_workers())
+    return score(model.to(accelerator.device), loader, split.labels, rows, preprocessing, accelerator)
 
 
 def evaluate(

@@ -5,6 +5,7 @@ import math
 import os
 import platform
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +96,23 @@ def fast_path_pays(model: Any, input_size: tuple[int, ...], images: int, device:
         return False
     work = images * math.prod(input_size[1:]) / model.patch_size**2 * model.num_features * len(model.blocks)
     return work > _BREAK_EVEN.get((device.type, training), math.inf)
+
+
+def guard_small_convolutions(model: torch.nn.Module) -> None:
+    """Keep a convolution in float32 when its input is smaller than its kernel, as it is deep in a ResNet.
+
+    In bfloat16 on a CPU, torch 2.14 returns uninitialised memory for that gradient, or does not return.
+    """
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv2d) and max(module.kernel_size) > 1:
+            module.forward = partial(_guarded, module)  # type: ignore[method-assign]
+
+
+def _guarded(conv: torch.nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
+    if min(x.shape[-2:]) >= max(conv.kernel_size):
+        return type(conv).forward(conv, x)
+    with torch.autocast("cpu", enabled=False):
+        return type(conv).forward(conv, x.float())
 
 
 def activation_bytes(model: Any, images: torch.Tensor) -> int:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.fast.replay import Replay
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.recompute import KeptStatistics
+from timm_foldnet.training.hardware import guard_small_convolutions
 from timm_foldnet.training.optimizers import create_optimizer
 from timm_foldnet.training.recipes import Recipe
 from timm_foldnet.training.run_folder import State
@@ -27,9 +29,12 @@ class Learner:
         self.model, self.recipe, self.accelerator, self.seed = model, recipe, accelerator, seed
         self.recomputes = recomputes
         self.log_prior: Tensor | float = 0.0
+        if accelerator.device.type == "cpu" and accelerator.native_amp:
+            guard_small_convolutions(model)
         self.average = None
         if recipe.model_ema:  # without the warm-up, a short run's average would stay near its random start
             self.average = ModelEmaV3(model, recipe.model_ema_decay, use_warmup=True)
+        self.best = deepcopy(model) if recipe.patience else None
         optimizer = create_optimizer(model, recipe, accelerator.mixed_precision == "bf16")
         self.wrapped, self.optimizer = accelerator.prepare(model, optimizer)
         # In the other cases the host takes part in a pass, or may.
@@ -38,9 +43,14 @@ class Learner:
         self.replay = Replay(model) if accelerator.device.type == "cuda" and alone and recordable else None
 
     @property
-    def result(self) -> Any:
-        """The model to evaluate and save."""
+    def latest(self) -> Any:
+        """The model to evaluate."""
         return self.average.module if self.average else self.model
+
+    @property
+    def result(self) -> Any:
+        """The model to save."""
+        return self.latest if self.best is None else self.best
 
     def balance(self, labels: np.ndarray) -> None:
         """Add the classes' log frequencies to the logits in the loss, so that the model need not learn them."""
@@ -88,7 +98,8 @@ class Learner:
         broadcast([*self.model.buffers(), *(self.average.buffers() if self.average else ())])
 
     def _modules(self) -> dict[str, Any]:
-        return {"model": self.model} | ({"average": self.average.module} if self.average else {})
+        modules = {"model": self.model, "average": self.average and self.average.module, "best": self.best}
+        return {name: module for name, module in modules.items() if module is not None}
 
     def snapshot(self, state: State) -> dict[str, Tensor]:
         """Every tensor by name. What is no tensor goes into `state`."""

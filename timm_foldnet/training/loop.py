@@ -38,6 +38,12 @@ class Loop:
         self.saved_step = state.step
         self.plotted = -math.inf
 
+    @property
+    def finished(self) -> bool:
+        early = self.state.step % self.batches.steps_per_epoch == 0
+        early = early and run_folder.stopped_early(self.state.history, self.plan.recipe.patience)
+        return early or self.state.step == self.batches.steps
+
     def run(self, stop: Stop, checkpoint_interval: float) -> None:
         """Train until the schedule ends or `stop` asks, and save."""
         with closing(self.batches.starting_at(self.state.step)) as stream:
@@ -49,7 +55,7 @@ class Loop:
         pace = _Pace(batches)
         pending = torch.zeros(5, device=accelerator.device)  # loss, hits, images, wish to stop, wish to save
         last_saved = last_read = time.monotonic()
-        while state.step < batches.steps:
+        while not self.finished:
             lr_factor = self.plan.recipe.lr_factor(state.step, batches.steps_per_epoch)
             pending[:3] += self.learner.step(state.step, lr_factor, stream)
             state.step += 1
@@ -68,7 +74,7 @@ class Loop:
                 self._finish_epoch(lr_factor, time.monotonic() - last_read)
             state.seconds += time.monotonic() - last_read
             last_read = time.monotonic()
-            last = bool(stopping) or state.step == batches.steps
+            last = bool(stopping) or self.finished
             if last or saving or (epoch_over and accelerator.device.type == "cpu"):  # a GPU's epoch may take a second
                 self.save(last)
                 last_saved = time.monotonic()
@@ -82,7 +88,7 @@ class Loop:
         # While images are still small, the model is scored at the size that it has been learning.
         done = 1 if state.step == self.batches.steps else (state.step - 1) / self.batches.steps
         size = plan.recipe.image_size(plan.preprocessing.input_size[1:], done)
-        model, accelerator = self.learner.result, self.accelerator
+        model, accelerator = self.learner.latest, self.accelerator
         scores = score(model, self.monitor, labels, rows, plan.preprocessing, accelerator, size=size).summary()
         self._require_finite(math.isfinite(scores["loss"]), f"{plan.monitor.name} loss")
         loss, hits, images = state.sums
@@ -99,6 +105,8 @@ class Loop:
             "seconds": state.seconds + unbooked_seconds + time.monotonic() - started,
         }
         state.history.append(row)
+        if self.learner.best is not None and not run_folder.epochs_since_best(state.history):
+            self.learner.best.load_state_dict(model.state_dict())
         state.sums = [0.0, 0.0, 0.0]
         self.accelerator.log(row, step=state.step)
         self.display.epoch(row, plan.monitor.name)

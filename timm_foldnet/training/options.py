@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from timm_foldnet.data.subsets import Subset
+
 
 @dataclass(frozen=True)
 class Options:
@@ -19,6 +21,7 @@ class Options:
     input_key: str | None = None
     target_key: str | None = None
     holdout: float | None = None
+    subset: Subset | None = None
     seed: int = 42
     # These say how to carry it out, and may change when it resumes.
     output: Path | None = None

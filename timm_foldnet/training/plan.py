@@ -14,15 +14,17 @@ from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import positions, readable
 from timm_foldnet.data.loading import Streamed
 from timm_foldnet.data.sources import locate, open_dataset
+from timm_foldnet.data.subsets import kept_rows
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models import storage
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.training.evaluation import model_preprocessing
 from timm_foldnet.training.optimizers import head_parameters
 from timm_foldnet.training.options import Options
-from timm_foldnet.training.recipes import Recipe, resolve_recipe
+from timm_foldnet.training.recipes import RECIPES, Recipe, resolve_recipe
 
 DEFAULT_MODEL = "foldnet2_h64_n16"
+HOLDOUT = 0.1
 # A FoldNet keeps half the image's resolution through every layer, so large inputs are very slow.
 LARGEST_DEFAULT_SIDE = 64
 # Few images need more epochs to reach a useful number of steps.
@@ -67,11 +69,14 @@ def make_plan(options: Options, processes: int) -> Plan:
     probe = storage.create(source, False, **options.model_kwargs)
 
     dataset = open_dataset(options.data, options.input_key, options.target_key)
-    train, monitor = _parts(dataset, options.holdout)
+    dataset = options.subset.of(dataset) if options.subset else dataset
+    stops_early = options.overrides.get("patience", RECIPES[recipe_name].patience)  # that must not look at test images
+    train, monitor = _parts(dataset, options.holdout or (HOLDOUT if stops_early else None))
     with naming_all_unreadable(train.split):
         size = _input_size(probe, train, options, pretrained)
     recipe = resolve_recipe(recipe_name, max(size), dataset.mirror, options.overrides)
-    recipe = _fit_to_data(recipe, len(train.rows), processes, "epochs" in options.overrides or recipe_name == "paper")
+    fixed_epochs = "epochs" in options.overrides or recipe_name not in ("fast", "finetune")
+    recipe = _fit_to_data(recipe, len(train.rows), processes, fixed_epochs)
     if not isinstance(probe, FoldNet) or probe.block != "conv":  # others may need one size, or pool to nothing
         recipe = replace(recipe, start_scale=options.overrides.get("start_scale", 1.0))
 
@@ -132,13 +137,14 @@ def _digest(content: bytes) -> str:
 
 def _parts(dataset: Dataset, holdout: float | None) -> tuple[Part, Part]:
     split = dataset.split("train")
-    if len(np.unique(split.labels)) < 2:
+    rows = kept_rows(split.labels)
+    if len(np.unique(split.labels[rows])) < 2:
         raise FoldNetError(f"{dataset.name} has training images of one class only. Give one folder for each class")
     other = next((name for name in ("val", "test") if name in dataset.splits), None)
     if other and holdout is None:
         monitor = dataset.splits[other]
-        return Part("train", split, np.arange(len(split.labels))), Part(other, monitor, np.arange(len(monitor.labels)))
-    kept, held = hold_out(split.labels, holdout or 0.1)
+        return Part("train", split, rows), Part(other, monitor, kept_rows(monitor.labels))
+    kept, held = (rows[part] for part in hold_out(split.labels[rows], holdout or HOLDOUT))
     if not len(held):
         raise FoldNetError(f"{dataset.name} has one image a class, and none to hold out. Add images or a val split")
     return Part("train", split, kept), Part("held-out", split, held)

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from timm_foldnet.figures import save
+from timm_foldnet.figures import panels, save
 
 MAX_NAMED_CLASSES = 50
 
@@ -25,6 +25,16 @@ def plot_curves(history: list[dict[str, Any]], split: str, path: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         axes.legend()
+    save(figure, path)
+
+
+def plot_range_test(sweep: Any, lowest: float, path: Path) -> None:
+    figure, (axes,) = panels(1, 1, (6, 4))
+    axes.plot(sweep.rates, sweep.losses, ".", alpha=0.3, label="each step")
+    axes.plot(sweep.rates, sweep.smoothed, label="smoothed")
+    axes.axvspan(lowest, sweep.divergence, color="grey", alpha=0.2, label="just before divergence")
+    axes.set(xscale="log", xlabel="learning rate", ylabel="training loss")
+    axes.legend()
     save(figure, path)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from timm_foldnet.errors import FoldNetError
 
+CYCLE_FLOOR = 0.05  # of the peak learning rate
+
 
 def _option(default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
     return field(default=default, metadata={"help": help, "range": (low, high), "choices": choices})
@@ -22,17 +24,24 @@ class Recipe:
     lr: float = _option(0.01, "peak learning rate")
     muon_lr: float = _option(0.03, "peak learning rate of the weights that Muon updates")
     momentum: float = _option(0.95, "momentum of Muon or SGD", 0, 0.9999)
-    weight_decay: float = _option(0.08, "decoupled weight decay")
+    weight_decay: float = _option(0.08, "weight decay; decoupled for Muon and AdamW")
     decay_all: bool = _option(True, "also decay biases and normalisation weights")
     layer_decay: float = _option(1.0, "factor on the learning rate for each layer nearer the input", 1e-6, 1)
     clip_grad: float = _option(0.0, "largest gradient norm, or 0 for any")
-    sched: str = _option("linear", "how the learning rate falls to zero", choices=("linear", "cosine"))
+    sched: str = _option("linear", "the learning rate's course", choices=("linear", "cosine", "cyclic"))
+    cycle_epochs: float = _option(8.0, "length of a cyclic schedule's triangles, each half as high as the last", 1e-3)
+    patience: int = _option(
+        0, "if above 0, stop after this many epochs with no better held-out loss, and keep the best"
+    )
     warmup_epochs: float = _option(0.2, "epochs of linear warm-up")
     warmup_lr: float = _option(0.0, "learning rate at the first step")
     smoothing: float = _option(0.1, "label smoothing", 0, 0.99)
     flip: str = _option("alternate", "mirroring of images", choices=("alternate", "random", "none"))
     shift: float = _option(0.0625, "largest random shift, as a share of the image's side", 0, 0.5)
     cutout: float = _option(0.0, "side of a blanked rectangle, as a share of the image's side", 0, 1)
+    rotate: float = _option(0.0, "largest random rotation, in degrees", 0, 180)
+    color_jitter: float = _option(0.0, "largest random change of brightness, contrast and saturation", 0, 1)
+    noise: float = _option(0.0, "standard deviation of noise added to normalised pixels")
     rand_augment: bool = _option(False, "RandAugment")
     mixup: float = _option(0.0, "Mixup's alpha, or 0 for none")
     start_scale: float = _option(0.5, "share of the image's side that training starts at", 0.1, 1)
@@ -59,6 +68,9 @@ class Recipe:
         if step < warmup:
             start = self.warmup_lr / self.lr if self.lr else 0
             return start + (1 - start) * step / warmup
+        if self.sched == "cyclic":  # Smith's "triangular2"
+            cycle, phase = divmod((step - warmup) / steps_per_epoch / self.cycle_epochs, 1)
+            return CYCLE_FLOOR + (1 - CYCLE_FLOOR) * (1 - abs(2 * phase - 1)) * 0.5**cycle
         done = (step - warmup) / (self.epochs * steps_per_epoch - warmup)
         return 1 - done if self.sched == "linear" else (1 + math.cos(math.pi * done)) / 2
 
@@ -110,7 +122,13 @@ FINETUNE = Recipe(
     shift=0.125,
     start_scale=1.0,
 )
-RECIPES = {"fast": FAST, "paper": PAPER, "finetune": FINETUNE}
+# The complexity paper's two protocols: the one that it ran, and the one that it had registered. It gives the
+# optimizers, the augmentations, and the first one's epochs and batch. The other numbers are the usual ones.
+_PLAIN = replace(PAPER, epochs=90, batch_size=128, decay_all=False, warmup_lr=0.0, rand_augment=False, shift=0.125)
+SGD = replace(_PLAIN, opt="momentum", lr=0.1, momentum=0.9, weight_decay=1e-4, warmup_epochs=5.0)
+ADAM = replace(_PLAIN, opt="adam", lr=3e-3, weight_decay=0.0, warmup_epochs=0.0, sched="cyclic", patience=16)
+ADAM = replace(ADAM, rotate=15.0, color_jitter=0.3, noise=0.05)
+RECIPES = {"fast": FAST, "paper": PAPER, "finetune": FINETUNE, "sgd": SGD, "adam": ADAM}
 
 
 def resolve_recipe(name: str, side: int, mirror: bool, overrides: dict[str, Any]) -> Recipe:

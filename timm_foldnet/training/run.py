@@ -30,6 +30,7 @@ class Outcome:
     step: int
     steps: int
     history: list[dict[str, Any]]
+    kept: dict[str, Any]  # the row of the epoch whose weights were saved
     split: str  # what the history's eval_ metrics were measured on
     signal: int | None  # the signal that stopped the run
     is_main_process: bool
@@ -58,30 +59,18 @@ def _train(options: Options) -> Outcome:
     accelerator = hardware.start(precision, options.threads, options.log_with)
     main, device = accelerator.is_main_process, accelerator.device
     plan = make_plan(options, accelerator.num_processes)
-    pixels = load_pixels(plan.train.split, plan.preprocessing, options.stream)
-    workers = hardware.default_workers() if options.workers is None else options.workers
-    loader = monitor = Loader(pixels, device, workers)
+    batches = open_batches(plan, options, accelerator)
+    monitor = batches.loader
     if plan.monitor.split is not plan.train.split:
-        monitor = Loader(load_pixels(plan.monitor.split, plan.preprocessing, options.stream), device, workers)
+        monitor = Loader(load_pixels(plan.monitor.split, plan.preprocessing, options.stream), device, monitor.workers)
     plan.config["hardware"] = f"{hardware.describe(accelerator)}, {precision}"
-    batches = Batches(
-        loader,
-        plan.train.split.labels,
-        plan.train.rows,
-        len(plan.dataset.classes),
-        plan.preprocessing,
-        plan.recipe,
-        options.seed,
-        accelerator.process_index,
-        accelerator.num_processes,
-    )
 
     with ExitStack() as stack:
         if main:
             stack.enter_context(run_folder.claimed(plan.folder, plan.config))
         accelerator.wait_for_everyone()
         tensors, state = _shared_checkpoint(plan.folder, accelerator)
-        notes = _prepare_model(plan, options, batches, state, accelerator)
+        notes = prepare_model(plan, options, batches.steps * batches.images_per_step, state, accelerator)
         learner = Learner(plan.model, plan.recipe, accelerator, options.seed, state.grad_checkpointing)
         if plan.recipe.balance:
             learner.balance(batches.labels[batches.rows])
@@ -94,14 +83,32 @@ def _train(options: Options) -> Outcome:
         if options.log_with:
             accelerator.project_configuration.logging_dir = str(plan.folder)
             accelerator.init_trackers("logs", plan.config["training"])
-        if state.step == batches.steps and main:  # it may have been killed between its last two writes
+        if loop.finished and main:  # it may have been killed between its last two writes
             loop.publish(last=True)
         with stop:
             loop.run(stop, options.checkpoint_interval)
     for tracker in accelerator.trackers:
         tracker.finish()
     accelerator.wait_for_everyone()
-    return Outcome(plan.folder, state.step, batches.steps, state.history, plan.monitor.name, stop.signal, main)
+    steps = state.step if loop.finished else batches.steps
+    kept = run_folder.kept_row(state.history, plan.recipe.patience) if state.history else {}
+    return Outcome(plan.folder, state.step, steps, state.history, kept, plan.monitor.name, stop.signal, main)
+
+
+def open_batches(plan: Plan, options: Options, accelerator: Accelerator) -> Batches:
+    pixels = load_pixels(plan.train.split, plan.preprocessing, options.stream)
+    workers = hardware.default_workers() if options.workers is None else options.workers
+    return Batches(
+        Loader(pixels, accelerator.device, workers),
+        plan.train.split.labels,
+        plan.train.rows,
+        len(plan.dataset.classes),
+        plan.preprocessing,
+        plan.recipe,
+        options.seed,
+        accelerator.process_index,
+        accelerator.num_processes,
+    )
 
 
 def _shared_checkpoint(folder: Path, accelerator: Accelerator) -> tuple[dict[str, torch.Tensor], State]:
@@ -112,15 +119,15 @@ def _shared_checkpoint(folder: Path, accelerator: Accelerator) -> tuple[dict[str
     return tensors, state
 
 
-def _prepare_model(plan: Plan, options: Options, batches: Batches, state: State, accelerator: Accelerator) -> list[str]:
+def prepare_model(plan: Plan, options: Options, images: int, state: State, accelerator: Accelerator) -> list[str]:
     """Move the model to the device and choose how it runs. Returns the choices in words."""
     model, size = plan.model.to(accelerator.device), plan.preprocessing.input_size
-    fast, images, notes = options.optimize, batches.steps * batches.images_per_step, []
+    fast, notes = options.optimize, []
     if hardware.fast_path_pays(model, size, images, accelerator.device, training=True) if fast is None else fast:
         optimize(model)  # before the estimate of memory, since it needs less
         notes.append("fast path (its first use compiles for up to half a minute)")
     try:
-        fits = hardware.batch_fits(model, size, plan.recipe.batch_size // batches.ranks, accelerator)
+        fits = hardware.batch_fits(model, size, plan.recipe.batch_size // accelerator.num_processes, accelerator)
     except (RuntimeError, ValueError, AssertionError) as error:
         raise FoldNetError(
             f"{plan.model_name} cannot take {size[1]}x{size[2]} images ({brief(error)}). Set --img-size"

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
+from timm_foldnet.training.recipes import Recipe
 
 FORMAT_VERSION = 1
 RUN, CHECKPOINT, METRICS, CURVES = "run.json", "checkpoint.safetensors", "metrics.jsonl", "curves.png"
@@ -32,6 +33,20 @@ class State:
     history: list[dict[str, Any]] = field(default_factory=list)  # one row of metrics an epoch
     scaler: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)  # the parts of its state that are not tensors
+
+
+def epochs_since_best(history: list[dict[str, Any]]) -> int:
+    """By the evaluation loss. Of equal ones, the first is the best."""
+    return max(range(len(history)), key=lambda age: (-history[-1 - age]["eval_loss"], age), default=0)
+
+
+def kept_row(history: list[dict[str, Any]], patience: int) -> dict[str, Any]:
+    """The metrics of the epoch whose weights a run keeps."""
+    return history[-1 - (epochs_since_best(history) if patience else 0)]
+
+
+def stopped_early(history: list[dict[str, Any]], patience: int) -> bool:
+    return 0 < patience <= epochs_since_best(history)
 
 
 @contextmanager
@@ -57,6 +72,7 @@ def claimed(folder: Path, config: dict[str, Any]) -> Iterator[None]:
 
 
 def _check_same(folder: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
+    stored["training"] = asdict(Recipe()) | stored["training"]  # a setting newer than the run was off
     changes = [
         # The data's entries are counts and digests, which would tell the user nothing.
         "its images, classes or their preprocessing differ" if part == "data" else f"{key} was {before}, now {value}"

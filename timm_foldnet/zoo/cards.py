@@ -143,7 +143,7 @@ def repo_card(record: Record, repo: str | None = None) -> str:
         _code(usage, "python"),
         "## Results",
         _results(record),
-        _METHOD if "terms" in data else "The figures are from the last epoch.",
+        _METHOD if "terms" in data else "The figures are from the epoch that the run kept.",
         "## Training",
         _training(record),
         "## Data and limits",

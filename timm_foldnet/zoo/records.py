@@ -38,19 +38,20 @@ def hashes(folder: Path) -> dict[str, str]:
 
 
 def read_run(folder: Path) -> tuple[Record, Record]:
-    """How a finished run was trained, and its last row of metrics."""
+    """How a finished run was trained, and the metrics of the epoch that it kept."""
     run = read_json(folder / run_folder.RUN, run_folder.FORMAT_VERSION)
     rows = [json.loads(line) for line in (folder / run_folder.METRICS).read_bytes().splitlines()]
-    if len(rows) < run["training"]["epochs"]:
+    patience = run["training"].get("patience", 0)
+    if len(rows) < run["training"]["epochs"] and not run_folder.stopped_early(rows, patience):
         raise FoldNetError(f"{folder} has finished {len(rows)} of {run['training']['epochs']} epochs. Resume it first")
     training = {
         "command": without_paths(run["command"]),
-        "recipe": run["training"],
+        "recipe": run["training"] | {"epochs": len(rows)},
         "images": run["data"]["training images"],
         "hardware": run["hardware"],
         "seconds": round(rows[-1]["seconds"]),
     }
-    return training, {**rows[-1], "dataset": run["dataset"], "split": run["split"]}
+    return training, {**run_folder.kept_row(rows, patience), "dataset": run["dataset"], "split": run["split"]}
 
 
 def describe_run(folder: Path, model: Any, name: str) -> Record:

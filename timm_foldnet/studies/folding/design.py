@@ -9,17 +9,15 @@ from typing import Any
 from accelerate import Accelerator
 
 from timm_foldnet import paper
-from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import storage
 from timm_foldnet.models.config import wiring_incoherence
-from timm_foldnet.studies.runner import Trial
+from timm_foldnet.studies.runner import Trial, check_count
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.pacing import epoch_seconds
 from timm_foldnet.training.plan import make_plan
 from timm_foldnet.training.recipes import Recipe
 
-MAX_RUNS = 100_000
 PROBE_DEPTH = 6
 
 
@@ -44,8 +42,8 @@ class Cell:
 
     @property
     def incoherence(self) -> float:
-        folded = isinstance(self.wiring, int)
-        return wiring_incoherence(tuple(skip_sources(self.wiring, self.depth)) if folded else self.wiring)  # type: ignore[arg-type]
+        skips = skip_sources(self.wiring, self.depth) if isinstance(self.wiring, int) else self.wiring
+        return wiring_incoherence(tuple(skips))
 
     def run_name(self, seed: int) -> str:
         custom = "" if isinstance(self.wiring, int) else "-" + self.label.replace(" ", "")
@@ -109,13 +107,14 @@ def _options(design: Design, cell: Cell, source: str) -> Options:
 
 def trials(design: Design, source: str) -> list[Trial]:
     """Runs with one seed start from the same weights and see the same batches, whatever their wiring."""
-    if (count := design.seeds * len(design.cells())) > MAX_RUNS:
-        raise FoldNetError(f"this grid has {count:,} runs, and the limit is {MAX_RUNS:,}")
+    check_count(design.seeds * len(design.cells()))
     for cell in design.cells():  # refuse a bad size or setting before any training
         options = _options(design, cell, source)
         Recipe(**options.overrides)
         storage.create_hollow(cell.architecture, **options.model_kwargs)
-    return [Trial(cell.run_name(n), replace(_options(design, cell, source), seed=n)) for cell, n in design.runs()]
+    return [
+        Trial(cell.run_name(seed), replace(_options(design, cell, source), seed=seed)) for cell, seed in design.runs()
+    ]
 
 
 def estimate(design: Design, source: str, accelerator: Accelerator) -> dict[str, float]:

@@ -1,0 +1,79 @@
+"""The range test, cyclic rates, early stopping and their augmentations."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import TINY, distance, metrics
+from torchvision.transforms.v2 import functional as vision
+
+from timm_foldnet.data import augment
+from timm_foldnet.training import hardware
+from timm_foldnet.training.range_test import SPAN, Sweep
+from timm_foldnet.training.recipes import ADAM, SGD
+
+
+def test_the_recipes_follow_the_complexity_paper():
+    assert (SGD.epochs, SGD.batch_size, SGD.opt, SGD.patience) == (90, 128, "momentum", 0) and SGD.warmup_epochs
+    factors = [replace(ADAM, cycle_epochs=2).lr_factor(step, 2) for step in range(9)]
+    assert factors == pytest.approx([0.05 + 0.95 * share for share in (0, 0.5, 1, 0.5, 0, 0.25, 0.5, 0.25, 0)])
+
+
+@given(st.integers(0, 1000), st.integers(10, 50))
+def test_a_drawn_rate_lies_just_before_the_loss_turns(seed, turn):
+    sweep = Sweep([1.2**i for i in range(60)], [abs(i - turn) for i in range(60)])
+    assert sweep.divergence == 1.2**turn and 0.99 / SPAN < sweep.draw(seed) / sweep.divergence < 1.01
+
+
+def test_the_range_test_finds_a_rate_that_trains(cli, tmp_path):
+    flags = "train", *TINY, "--recipe", "sgd", "--batch-size", 32, "--output", tmp_path / "run"
+    code, out, _ = cli(*flags, "--lr-range-test", tmp_path / "rates.png")
+    assert code == 0 and [path.name for path in tmp_path.iterdir()] == ["rates.png"]
+    cli(*flags, "--lr", re.search(r"from (\S+)", out)[1], "--epochs", 4)
+    assert metrics(tmp_path / "run")[-1]["eval_top1"] > 70
+
+
+def test_early_stopping_keeps_the_best_epoch_and_stays_finished(cli, tmp_path):
+    flags = "train", *TINY, "--recipe", "adam", "--lr", 0.3, "--patience", 2, "-b", 128, "--output", tmp_path
+    out, rows = cli(*flags)[1], metrics(tmp_path)
+    assert len(rows) < 90 and min(rows, key=lambda row: row["eval_loss"]) is rows[-3]
+    assert f"{rows[-3]['eval_top1']:.2f}% on {rows[0]['eval_samples']} held-out" in out
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True)
+    assert model.stem.norm.num_batches_tracked == rows[-3]["step"]
+    assert cli(*flags)[1] == out and metrics(tmp_path) == rows
+
+
+def test_a_run_from_before_these_settings_resumes(cli, tmp_path):
+    flags = "train", *TINY, "--epochs", 1, "-b", 128, "--output", tmp_path
+    cli(*flags, "--time-limit", 0.001)
+    run = json.loads((tmp_path / "run.json").read_text())
+    for key in ("cycle_epochs", "patience", "rotate", "color_jitter", "noise"):
+        del run["training"][key]
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    code, out, err = cli(*flags)
+    assert code == 0 and "resuming at step 1 " in err and "Finished" in out
+
+
+def test_rotation_and_brightness_are_torchvisions():
+    images, pixels = torch.rand(1, 3, 20, 30), torch.randint(200, (1, 6, 6, 3), dtype=torch.uint8)
+    turned = augment.rotate(images, torch.tensor([20.0])), vision.rotate(images, 20, "bilinear")
+    torch.testing.assert_close(*(image[..., 6:14, 10:20] for image in turned), atol=1e-4, rtol=0)
+    assert torch.equal(augment.jitter(pixels, torch.tensor([[1.25, 1, 1]])), (pixels * 1.25).round().byte())
+    assert augment.jitter(pixels, torch.tensor([[1.0, 0, 1]])).unique().numel() == 1
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_over_one_pixel_has_the_right_gradient_in_bfloat16(stride):
+    conv, x = torch.nn.Conv2d(16, 32, 3, stride, 1), torch.randn(32, 16, 1, 1)
+    expected = torch.autograd.grad(conv(x).square().sum(), conv.weight)[0]
+    hardware.guard_small_convolutions(conv)
+    for _ in range(5):
+        [torch.full((size,), torch.nan) for size in (300, 3000, 30000)]  # for a kernel that reads stale memory to find
+        with torch.autocast("cpu"):
+            out = conv(x)
+        assert distance(torch.autograd.grad(out.float().square().sum(), conv.weight)[0], expected) < 0.02

@@ -1,0 +1,50 @@
+"""Train a grid of wirings, depths and seeds, and measure the effect of folding."""
+
+import argparse
+import re
+from dataclasses import asdict, replace
+from functools import partial
+
+from timm_foldnet.cli import arguments
+from timm_foldnet.cli.study import common
+from timm_foldnet.data.sources import locate, open_dataset
+from timm_foldnet.models.config import BLOCKS
+from timm_foldnet.progress import say
+from timm_foldnet.studies import folder as store
+from timm_foldnet.studies.folding.design import FIXED, PRESETS, crossed, estimate, trials
+
+
+def _skips(text: str) -> tuple[int, ...]:
+    return tuple(map(arguments.whole, re.split(r"[\s,]+", text.strip("[]() ,"))))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_arguments(parser, list(PRESETS))
+    add = parser.add_argument
+    add("--folds", **common.NUMBERS, metavar="D", help="folding lengths; gains are measured over 1")
+    add("--depths", **common.NUMBERS, metavar="N")
+    add("--widths", **common.NUMBERS, metavar="H")
+    add("--skips", nargs="+", type=_skips, default=[], metavar="0,0,1", help="custom wirings to add, each with d = 1")
+    add("--block", choices=BLOCKS, help="the kind of layer (default: conv)")
+    add("--seeds", type=arguments.positive, metavar="N", help="runs of each model")
+
+
+def run(args: argparse.Namespace) -> int:
+    sitting, (source, design) = common.sitting_from(args), PRESETS[args.preset]
+    source, shapes = locate(args.data or source), list(design.shapes)
+    if args.depths:
+        shapes = crossed(args.folds or list(dict.fromkeys(fold for fold, _ in shapes)), args.depths)
+    elif args.folds:  # a folding length that the preset lacks takes the depths of d = 1
+        own = {fold: [n for d, n in shapes if d == fold] or [n for d, n in shapes if d == 1] for fold in args.folds}
+        shapes = [(fold, depth) for fold, depths in own.items() for depth in depths]
+    shapes += [(wiring, len(skips)) for skips in args.skips for wiring in (1, skips)]
+    mixups = design.mixups if args.mixup is None else (None,)
+    design = replace(common.changed(design, args, "block", "widths", "seeds"), shapes=shapes, mixups=mixups)
+
+    planned, data = trials(design, source), store.identity(open_dataset(source))
+    say(f"study   {len(design.cells())} models x {design.seeds} seeds on {data['name']}, recipe {design.recipe}")
+    say(f"models  {', '.join(cell.run_name(0).removesuffix('-seed0') for cell in design.cells())}")
+    grid = asdict(design)
+    fixed = {key: grid.pop(key) for key in FIXED}
+    claim = partial(store.claim, kind="folding", data=data, fixed=fixed, grid=grid)
+    return common.conduct(args, sitting, planned, claim, partial(estimate, design, source))

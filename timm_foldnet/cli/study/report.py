@@ -1,0 +1,26 @@
+"""Write a study's tables and plots from its results, after collecting any shards."""
+
+import argparse
+from pathlib import Path
+
+from filelock import FileLock
+
+from timm_foldnet.studies import folder as store
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a study's folder")
+    parser.add_argument("others", nargs="*", type=Path, metavar="SHARD", help="folders to collect into it")
+
+
+def run(args: argparse.Namespace) -> None:
+    store.collect(args.folder, args.others)
+    print(written(args.folder))
+
+
+def written(folder: Path) -> str:
+    from timm_foldnet.studies.complexity.report import report as complexity
+    from timm_foldnet.studies.folding.report import report as folding
+
+    with FileLock(folder / ".lock"):  # shards that share a folder may end together
+        return (folding if store.read_study(folder)["kind"] == "folding" else complexity)(folder)

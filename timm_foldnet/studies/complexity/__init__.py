@@ -1,0 +1,1 @@
+"""How accuracy falls as classes are added, and what capacity buys back."""

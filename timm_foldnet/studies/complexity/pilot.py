@@ -1,0 +1,50 @@
+"""The pilot search: a few single runs that pick the class steps and how far each series scales.
+
+They are scored on held-out training images, so the study's own images choose nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from timm_foldnet.errors import FoldNetError
+from timm_foldnet.studies.complexity.design import Design
+from timm_foldnet.studies.complexity.networks import Network
+from timm_foldnet.studies.complexity.orders import Regime, exponential_steps
+from timm_foldnet.studies.statistics import slope
+
+STEP_POINTS = 10.0  # the fall in top-1 from one class step to the next
+WORTHWHILE_POINTS = 1.0  # a series ends with the first size that gains less than this
+HOLDOUT = 0.2
+# Trains a design, and gives each run's top-1 in the order of its points, or None for a run with no score.
+Scorer = Callable[[Design], list[float | None]]
+
+
+def search(design: Design, top1: Scorer) -> Design:
+    if not design.series:
+        raise FoldNetError("the pilot needs a series of sizes to choose from. Give --scale")
+    most = design.steps[-1]
+    single = replace(design, holdout=HOLDOUT, compared=(), regimes=(Regime(),), orders=1, repeats=1)
+
+    def scores(network: Network, steps: Sequence[int]) -> list[float | None]:
+        return top1(replace(single, series=[[network]], steps=steps))
+
+    doublings, base = exponential_steps(most, math.ceil(math.log2(most))), design.series[0][len(design.series[0]) // 2]
+    curve = {k: score for k, score in zip(doublings, scores(base, doublings), strict=True) if score is not None}
+    if len(curve) < 2:
+        raise FoldNetError(f"the pilot needs scores at two class counts, and has {len(curve)}. See its report")
+    fall = -slope([math.log2(k) for k in curve], list(curve.values()))[0].value * math.log2(most / 2)
+    steps = exponential_steps(most, min(len(doublings), max(3, 1 + round(fall / STEP_POINTS))))
+    # Capacity matters most where the base model is neither near perfect nor near chance.
+    telling = min(curve, key=lambda k: abs(curve[k] - (100 + 100 / k) / 2))
+
+    def schedule(series: Sequence[Network]) -> Sequence[Network]:
+        best = -math.inf
+        for index, network in enumerate(series):
+            if (score := scores(network, [telling])[0]) is not None:
+                if score < best + WORTHWHILE_POINTS:
+                    return series[: index + 1]
+                best = score
+        return series
+
+    return replace(design, steps=steps, series=[schedule(series) for series in design.series])

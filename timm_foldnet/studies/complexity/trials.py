@@ -1,0 +1,172 @@
+"""From a complexity study's design to its runs. Everything that can be refused is refused here, before training."""
+
+import hashlib
+import math
+from dataclasses import asdict, dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate import Accelerator
+from filelock import FileLock
+
+from timm_foldnet.data.dataset import Dataset
+from timm_foldnet.data.subsets import Subset
+from timm_foldnet.errors import FoldNetError
+from timm_foldnet.files import read_json, write_json
+from timm_foldnet.models import storage
+from timm_foldnet.studies import folder as store
+from timm_foldnet.studies.complexity import orders
+from timm_foldnet.studies.complexity.ambiguity import confusion
+from timm_foldnet.studies.complexity.design import FIXED, Design, Point
+from timm_foldnet.studies.complexity.networks import matched
+from timm_foldnet.studies.runner import Trial, check_count
+from timm_foldnet.training import hardware, range_test
+from timm_foldnet.training.evaluation import score_part
+from timm_foldnet.training.options import Options
+from timm_foldnet.training.pacing import epoch_seconds
+from timm_foldnet.training.plan import make_plan
+from timm_foldnet.training.recipes import RECIPES
+
+ORDERS, RATES = "orders.json", "rates"
+DEFAULT_STEPS = 6
+
+
+def class_orders(design: Design, dataset: Dataset, folder: Path) -> list[list[int]]:
+    """Those saved in the folder, and more if the design asks. A class needs images to learn from and to score."""
+    counts = {name: np.bincount(split.labels, minlength=len(dataset.classes)) for name, split in dataset.splits.items()}
+    usable = np.bincount(dataset.split("train").labels, minlength=len(dataset.classes)) >= orders.FEWEST_IMAGES
+    if scored := next((name for name in ("val", "test") if name in counts), None):
+        usable &= counts[scored] > 0
+    if usable.sum() < (needed := max(design.steps, default=3)):
+        raise FoldNetError(
+            f"the study needs {needed:,} classes, and {dataset.name} has {usable.sum():,} with at least "
+            f"{orders.FEWEST_IMAGES} training images and one to score. Lower --classes"
+        )
+    found, position = [], {name: i for i, name in enumerate(dataset.classes)}
+    if (folder / ORDERS).exists():
+        saved = read_json(folder / ORDERS, store.FORMAT_VERSION)
+        if saved["made_from"] == _made_from(design, dataset):
+            found = [[position[name] for name in order] for order in saved["orders"]]
+    seeds = [design.seed * 2**32 + index for index in range(len(found), design.orders)]
+    if seeds and design.references:
+        matrix = confusion(dataset, design.references, design.reference_images, folder, hardware.start("float32"))
+        return found + [orders.easy_first_order(usable, seed, matrix, design.max_ambiguity) for seed in seeds]
+    return found + [orders.random_order(usable, seed) for seed in seeds]
+
+
+def _made_from(design: Design, dataset: Dataset) -> list[Any]:
+    return [
+        store.identity(dataset)["digest"],
+        design.seed,
+        *design.references,
+        design.reference_images,
+        design.max_ambiguity,
+    ]
+
+
+def settled(design: Design, class_order: list[list[int]]) -> Design:
+    """The design with its class steps and the compared models' sizes worked out."""
+    reach = min(map(len, class_order[: design.orders]))
+    steps = sorted(set(design.steps)) or orders.exponential_steps(max(3, reach), DEFAULT_STEPS)
+    if steps[-1] > reach:
+        raise FoldNetError(
+            f"only {reach:,} classes stay within an ambiguity of {design.max_ambiguity:g}, and the study needs "
+            f"{steps[-1]:,}. Raise --max-ambiguity, or lower --classes"
+        )
+    if steps[0] < 2:
+        raise FoldNetError("a subset needs at least 2 classes. Change --classes")
+    if late := [regime for regime in design.regimes if regime.start > steps[-1]]:
+        raise FoldNetError(f"a fixed total starts at {late[0].start:,} classes, past the last step of {steps[-1]:,}")
+    if not design.networks():
+        raise FoldNetError("the study has no models. Give --scale or --compare")
+    compared = [matched(n, design.budget, steps[-1]) if design.budget else n for n in design.compared]
+    return replace(design, steps=steps, compared=compared)
+
+
+@dataclass(frozen=True)
+class Study:
+    design: Design  # settled
+    source: str
+    dataset: Dataset
+    class_order: list[list[int]]
+
+    def trials(self) -> list[Trial]:
+        design, names = self.design, self.dataset.classes
+        check_count(design.repeats * design.orders * len(design.regimes) * len(design.steps) * len(design.networks()))
+        counts = np.bincount(self.dataset.split("train").labels, minlength=len(names))
+        recipe, facts = replace(RECIPES[design.recipe], **design.overrides), self.facts
+        if recipe.patience and not design.holdout and not {"val", "test"} & self.dataset.splits.keys():
+            raise FoldNetError(f"early stopping uses the held-out images, so {self.dataset.name} needs a val split too")
+
+        @cache
+        def subset(order: int, classes: int, regime: orders.Regime) -> Subset:
+            found = orders.subset(self.class_order[order], classes, regime, counts, names, design.per_class)
+            return replace(found, seed=design.seed * 2**32 + order)
+
+        def trial(point: Point) -> Trial:
+            part, network = subset(point.order, point.classes, point.regime), point.network
+            epochs = max(recipe.epochs, math.ceil(design.min_steps / max(1, sum(part.quotas) // recipe.batch_size)))
+            overrides = design.overrides | {"epochs": epochs}
+            options = Options(network.name, self.source, design.recipe, overrides, model_kwargs=network.kwargs)
+            options = replace(options, img_size=design.img_size, holdout=design.holdout, subset=part, seed=point.repeat)
+            prepare = None if "lr" in design.overrides else partial(_with_drawn_rate, point.setting)
+            known = facts[network.key] | {"classes": point.classes, "images": sum(part.quotas)}
+            return Trial(point.run_name, options, known, prepare, _scored_apart if recipe.patience else None)
+
+        return [trial(point) for point in design.points()]
+
+    @cached_property
+    def facts(self) -> dict[str, dict[str, Any]]:
+        """Each model's parameters, with its largest head, and its incoherence."""
+        most = self.design.steps[-1]
+        return {
+            n.key: {"parameters": n.parameters(most), "incoherence": n.incoherence()} for n in self.design.networks()
+        }
+
+    def claim(self, folder: Path) -> None:
+        grid = asdict(self.design) | {"facts": self.facts}
+        fixed = {key: grid.pop(key) for key in FIXED}
+        for index, order in enumerate(self.class_order):  # so that shards with other orders are not collected
+            fixed[f"class order {index}"] = hashlib.sha256(repr(order).encode()).hexdigest()[:16]
+        store.claim(folder, "complexity", store.identity(self.dataset), fixed, grid)
+        named = [[self.dataset.classes[index] for index in order] for order in self.class_order]
+        saved = {"made_from": _made_from(self.design, self.dataset), "orders": named}
+        with FileLock(folder / ".lock"):
+            write_json(folder / ORDERS, {"format_version": store.FORMAT_VERSION, **saved})
+
+
+def estimate(trials: list[Trial], accelerator: Accelerator) -> dict[str, float]:
+    """Seconds for each run. Each model is timed once, on its largest subset."""
+    image_seconds: dict[str, float] = {}
+    seconds = {}
+    for trial in sorted(trials, key=lambda trial: -trial.facts["images"]):
+        options, images = trial.options, trial.facts["images"]
+        if (key := repr((options.model, options.model_kwargs))) not in image_seconds:
+            image_seconds[key] = epoch_seconds(options, accelerator) / images
+        batch = min(images, options.overrides.get("batch_size", RECIPES[str(options.recipe)].batch_size))
+        sweep = range_test.STEPS * batch if trial.prepare and options.seed == 0 else 0
+        seconds[trial.name] = image_seconds[key] * (images * options.overrides["epochs"] + sweep)
+    return seconds
+
+
+def _with_drawn_rate(setting: str, options: Options, folder: Path) -> Options:
+    path = folder / RATES / f"{setting}.json"
+    path.parent.mkdir(exist_ok=True)
+    with FileLock(path.with_name(f".{setting}.lock")):
+        if not path.exists():
+            sweep = range_test.range_test(replace(options, seed=0))
+            write_json(path, {"format_version": store.FORMAT_VERSION, **asdict(sweep)})
+    saved = read_json(path, store.FORMAT_VERSION)
+    rate, recipe = range_test.Sweep(saved["rates"], saved["losses"]).draw(options.seed), RECIPES[str(options.recipe)]
+    muon_rate = options.overrides.get("muon_lr", recipe.muon_lr) * rate / recipe.lr
+    return replace(options, overrides=options.overrides | {"lr": rate, "muon_lr": muon_rate})
+
+
+def _scored_apart(options: Options, run: Path) -> dict[str, Any]:
+    """Early stopping chose its epoch on held-out images, so the score must come from others."""
+    plan = make_plan(replace(options, overrides=options.overrides | {"patience": 0}), 1)
+    accelerator, part = hardware.start("float32", options.threads), plan.monitor
+    scores = score_part(storage.create(str(run), True), part.split, part.rows, plan.preprocessing, accelerator)
+    return {"top1": scores.summary()["top1"], "split": part.name}

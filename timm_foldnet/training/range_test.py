@@ -1,0 +1,63 @@
+"""Smith's learning-rate range test: raise the rate at every step, and see where the loss stops falling."""
+
+import math
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from timm_foldnet.errors import FoldNetError
+from timm_foldnet.training import hardware
+from timm_foldnet.training.learner import Learner
+from timm_foldnet.training.options import Options
+from timm_foldnet.training.plan import make_plan
+from timm_foldnet.training.run import open_batches, prepare_model
+from timm_foldnet.training.run_folder import State
+
+STEPS, LOWEST, HIGHEST = 100, 1e-5, 100.0
+WINDOW = 9  # steps that each loss is averaged over. The window is centred, so that it does not delay the rise
+SPAN = 4.0  # rates are drawn from up to this factor below divergence
+HOPELESS = 3.0  # times the first loss, at which the test ends early
+
+
+@dataclass(frozen=True)
+class Sweep:
+    rates: list[float]
+    losses: list[float]
+
+    @property
+    def smoothed(self) -> list[float]:
+        reach = WINDOW // 2
+        return [float(np.mean(self.losses[max(0, i - reach) : i + reach + 1])) for i in range(len(self.losses))]
+
+    @property
+    def divergence(self) -> float:
+        """The rate with the lowest loss. Beyond it, steps do more harm than good."""
+        return self.rates[int(np.argmin(self.smoothed))]
+
+    def draw(self, seed: int) -> float:
+        """A rate from just before divergence, uniform on a logarithmic scale."""
+        return float(f"{self.divergence / SPAN ** np.random.default_rng(seed).random():.3g}")
+
+
+def range_test(options: Options) -> Sweep:
+    """Nothing is saved. With Muon, its rate keeps its ratio to the one that is reported."""
+    accelerator = hardware.start(hardware.choose_precision(options.amp_dtype), options.threads)
+    plan = make_plan(options, accelerator.num_processes)
+    if not plan.recipe.lr:
+        raise FoldNetError("the range test scales --lr, which must be above 0")
+    plan = replace(plan, recipe=replace(plan.recipe, epochs=STEPS, start_scale=1.0))
+    batches, state = open_batches(plan, options, accelerator), State()
+    prepare_model(plan, options, STEPS * batches.images_per_step, state, accelerator)
+    learner = Learner(plan.model, plan.recipe, accelerator, options.seed, state.grad_checkpointing)
+    rates, losses = np.geomspace(LOWEST, HIGHEST, STEPS).tolist(), list[float]()
+    with closing(batches.starting_at(0)) as stream:
+        for step, rate in enumerate(rates):
+            loss, _, images = accelerator.reduce(learner.step(step, rate / plan.recipe.lr, stream), "sum").tolist()
+            if not math.isfinite(loss) or (losses and loss / images > HOPELESS * max(losses[0], 1)):
+                break
+            losses.append(loss / images)
+    sweep = Sweep(rates[: len(losses)], losses)
+    if len(losses) < WINDOW or sweep.divergence < rates[WINDOW]:
+        raise FoldNetError("in the range test the loss fell at no learning rate. Check the data, or set --lr")
+    return sweep
