@@ -18,6 +18,6 @@ def markdown_table(rows: Sequence[Sequence[str]], aligned: bool = False) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], aligned: bool = False) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """A table whose cells are plain text."""
-    return markdown_table([header, *([as_text(cell) for cell in row] for row in rows)], aligned)
+    return markdown_table([header, *([as_text(cell) for cell in row] for row in rows)])

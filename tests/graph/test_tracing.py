@@ -152,6 +152,16 @@ def test_a_recurrent_layer_is_one_operation_and_tokens_can_be_the_input():
     assert edges(Reader(), torch.zeros(5, 2, dtype=torch.long)) == complete(3)
 
 
+def test_a_model_with_a_kept_activation_or_two_inputs_traces():
+    class Pair(Wired):
+        def forward(self, x, y):
+            return self.parts[2](self.parts[0](x) + self.parts[1](y))
+
+    model = Pair(None)
+    model.last = model(torch.ones(4), torch.ones(4))
+    assert edges(model, ((4,), (4,))) == {(0, 1), (0, 2), (1, 3), (2, 3)}
+
+
 def test_a_foldnet_inside_a_larger_model_is_traced_with_it():
     model = nn.Sequential(FoldNet(1, 4, 2, num_classes=4), Wired(in_place))
     assert edges(model) == complete(4) | {(3, 4), (3, 5), (4, 5)}
@@ -172,6 +182,7 @@ def test_tracing_leaves_the_model_as_it_was():
         (Wired(lambda x, a, b, c: a(x).numpy()), r"operation `.*numpy"),
         (nn.Sequential(nn.Linear(4, 4), nn.Linear(5, 5)), "aten.addmm.*The input was 2x4"),
         (nn.ReLU(), "holds no weights"),
+        (nn.LazyLinear(3), "Run it once first"),
     ],
 )
 def test_what_cannot_be_traced_is_named(model, cause):
@@ -200,5 +211,6 @@ def test_the_command_compares_exports_and_draws(cli, refused, tmp_path):
         assert cli("graph", "foldnet2_h8_n4", "--model-kwargs", "skips=0,1,1", "--export", tmp_path / name)[0] == 0
     assert set(nx.read_graphml(tmp_path / "g.graphml", node_type=int).edges) == expected
     assert set(nx.node_link_graph(json.loads((tmp_path / "g.json").read_text()), edges="edges").edges) == expected
+    assert json.loads(cli("graph", "test_vit", "--img-size", 32, "--json")[1])[0]["nodes"] == 14
     assert "Did you mean resnet18" in refused("graph", "resnet1 8")
     assert ".png or .svg" in refused("graph", "resnet18", "--draw", tmp_path / "x.gif")

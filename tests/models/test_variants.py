@@ -11,6 +11,7 @@ from timm.models._hub import save_for_hf
 
 from timm_foldnet import FoldNet, FoldNetError, grow, incoherence, optimize
 from timm_foldnet.graph.wiring import is_reversible, skip_sources
+from timm_foldnet.models.weights import HUB
 
 VARIANTS = [{"skips": [0, 0, 0, 2, 2]}, {"fold": 6, "depth": 7}, {"block": "attention"}, {"block": "mlp", "fold": 3}]
 
@@ -93,6 +94,14 @@ def test_a_variant_survives_timms_own_saving(kwargs, tmp_path):
 def test_a_bad_variant_is_refused(kwargs, cause):
     with pytest.raises(ValueError, match=cause):
         timm.create_model("foldnet2_h64_n16", **kwargs)
+
+
+def test_trained_weights_refuse_another_wiring(refused):
+    for kwargs in ({"fold": 3}, {"skips": [0] * 16}):
+        with pytest.raises(FoldNetError, match="another wiring"):
+            timm.create_model("foldnet2_h64_n16", pretrained=True, **kwargs)
+    assert timm.create_model("foldnet2_h64_n16", pretrained=True, skips=skip_sources(2, 16)).num_classes == 10
+    assert "another wiring" in refused("train", "--model", HUB / "foldnet2_h64_n16.cifar10", "--model-kwargs", "fold=1")
 
 
 def test_a_variant_does_not_grow():

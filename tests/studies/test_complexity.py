@@ -94,6 +94,7 @@ def test_a_study_draws_rates_fits_lines_and_keeps_its_order(cli, tmp_path):
     line = stats.linregress([math.log2(r["classes"]) for r in own], list(map(store.top1, own)))
     assert f"| {line.slope:+.1f} ± {line.stderr * stats.t.ppf(0.975, 2):.1f} |" in out and line.slope < 0
     assert [r["images"] for r in own] == [200, 200, 40, 40] and all(r["incoherence"] > 0 for r in own)
+    assert [r["history"][-1]["step"] for r in own] == [50, 50, 30, 30]  # whole passes, to reach 30 steps in 2 epochs
     assert own[0]["training"]["lr"] != own[1]["training"]["lr"] and len(list(tmp_path.glob("rates/*.json"))) == 6
 
     first_two = json.loads((tmp_path / "orders.json").read_text())["orders"][0][:2]

@@ -53,6 +53,10 @@ def test_a_gain_of_the_detectable_size_shows_four_times_in_five():
     assert (stats.ttest_1samp(noise + size, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(0.8, abs=0.04)
 
 
+def test_runs_that_tie_claim_no_certainty():
+    assert (mean([0.3, 0.1 + 0.2]).text(), mean([0.3, 0.3]).p_text) == ("0.30", "-")
+
+
 def invented(gain):
     """Accuracy that rises with depth and with the seed, and by `gain` with folding."""
     random, cells = np.random.default_rng(0), [Cell(d, n, 64, None) for d in (1, 2, 3, 4) for n in (12, 24, 48)]
@@ -87,9 +91,9 @@ def test_shards_collect_to_the_whole_study_and_more_seeds_add_to_it(cli, refused
         assert "2 not run" in cli(*SMALL, "--seeds", 2, "--shard", f"{index}/2", "--output", folder)[1]
     assert "Runs: 4 finished" in cli("study", "report", first, second)[1] and scores(first) == scores(whole)
 
-    assert "its overrides is" in refused(*SMALL, "--lr", 0.1, "--output", whole)
+    assert "it has overrides" in refused(*SMALL, "--lr", 0.1, "--output", whole)
     cli(*SMALL, "--seeds", 1, "--folds", 1, "--holdout", 0.5, "--output", other)
-    assert "its holdout is 0.5, not None" in refused("study", "report", whole, other)
+    assert "it has holdout 0.5, not None" in refused("study", "report", whole, other)
     (whole / "study.json").write_text(json.dumps({"format_version": 2}))
     assert "format version 2" in refused("study", "report", whole)
 

@@ -52,7 +52,7 @@ def test_a_run_from_before_these_settings_resumes(cli, tmp_path):
     flags = "train", *TINY, "--epochs", 1, "-b", 128, "--output", tmp_path
     cli(*flags, "--time-limit", 0.001)
     run = json.loads((tmp_path / "run.json").read_text())
-    for key in ("cycle_epochs", "patience", "rotate", "color_jitter", "noise"):
+    for key in ("epoch_repeats", "cycle_epochs", "patience", "rotate", "color_jitter", "noise"):
         del run["training"][key]
     (tmp_path / "run.json").write_text(json.dumps(run))
     code, out, err = cli(*flags)

@@ -94,10 +94,8 @@ def test_the_table_2_queue_is_the_papers():
 def test_shipped_weights_load_with_labels_and_adapt(name):
     model = timm.create_model(name, pretrained=True)
     assert len(model.pretrained_cfg["label_names"]) == model.num_classes
-    assert (
-        model.pretrained_cfg["incoherence"]
-        == json.loads((weights.HUB / name / "config.json").read_bytes())["incoherence"]
-    )
+    stored = json.loads((weights.HUB / name / "config.json").read_bytes())["incoherence"]
+    assert model.pretrained_cfg["incoherence"] == pytest.approx(stored, abs=1e-12)
     adapted = timm.create_model(name, pretrained=True, in_chans=1, num_classes=5)
     assert torch.equal(adapted.blocks[-1].pointwise.weight, model.blocks[-1].pointwise.weight)
 

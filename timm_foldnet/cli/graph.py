@@ -17,7 +17,7 @@ from timm_foldnet.graph.measures import incoherence, path_lengths, share_up_to, 
 from timm_foldnet.models import storage
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.paper import TABLE_1_DEPTHS
-from timm_foldnet.tables import table
+from timm_foldnet.tables import markdown_table
 
 MOST_DRAWN = 24
 
@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _graph(name: str, args: argparse.Namespace) -> tuple[Any, list[int] | None]:
     model = storage.create_hollow(name, **args.model_kwargs)
+    if args.img_size and model.pretrained_cfg.get("fixed_input_size"):
+        model = storage.create_hollow(name, **args.model_kwargs | {"img_size": args.img_size})
     size = args.img_size and (getattr(model, "in_chans", 3), args.img_size, args.img_size)
     try:
         return to_dag(model, size), model.skips if isinstance(model, FoldNet) else None
@@ -93,7 +95,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
         return [*sizes, paths, f"{row['mean_path']:.1f}", f"{row['short_share']:.1%}"]
 
     header = "model", "nodes", "edges", "incoherence", "top level", "paths", "mean path", "short paths"
-    return table(header, map(cells, rows), aligned=True)
+    return markdown_table([header, *(list(map(str, cells(row))) for row in rows)], aligned=True)
 
 
 def _export(graph: Any, measures: dict[str, Any], path: Path) -> None:

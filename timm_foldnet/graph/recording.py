@@ -19,7 +19,7 @@ from timm_foldnet.errors import FoldNetError, brief
 
 _JOINS = {"add", "sub", "rsub", "cat", "stack", "lerp", "slice_scatter", "select_scatter", "index_add", "index_put"}
 _ADD_A_PRODUCT = {"addcmul", "addcdiv", "addmm", "baddbmm"}
-Example = Sequence[int] | Tensor | tuple[Tensor, ...] | None
+Example = Sequence[int] | Sequence[Sequence[int]] | Tensor | tuple[Tensor, ...] | None
 
 
 @dataclass(frozen=True)
@@ -112,11 +112,20 @@ def record(model: nn.Module, example: Example = None) -> list[Operation]:
     parameters = list(model.parameters())
     if not parameters:
         raise FoldNetError(f"{type(model).__name__} holds no weights, so its graph has no nodes")
+    if any(map(nn.parameter.is_lazy, parameters)):
+        raise FoldNetError(f"{type(model).__name__} has lazy layers, which have no shapes yet. Run it once first")
     if not (given := _tensors(example)):
         size: Any = example or _input_size(model)
-        given = [torch.empty(2, *size, dtype=parameters[0].dtype, device="meta")]
+        sizes = size if isinstance(size[0], Sequence) else [size]
+        given = [torch.empty(2, *one, dtype=parameters[0].dtype, device="meta") for one in sizes]
     inputs = tuple(tensor.detach().to("meta") for tensor in given)
-    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), requires_grad=False) for p in parameters}
+    hollow: dict[int, Any] = {
+        id(p): nn.Parameter(torch.empty_like(p, device="meta"), requires_grad=False) for p in parameters
+    }
+    kept = (tensor for module in model.modules() for tensor in _tensors(vars(module)) if not tensor.is_leaf)
+    hollow |= {
+        id(tensor): torch.empty_like(tensor.detach(), device="meta") for tensor in kept
+    }  # deepcopy refuses these
     model = copy.deepcopy(model, hollow).eval()
     recorder = _Recorder(model, inputs)
     for name, module in model.named_modules():
@@ -130,7 +139,8 @@ def record(model: nn.Module, example: Example = None) -> list[Operation]:
     except FoldNetError as error:
         raise FoldNetError(f"{error}. {advice}") from error
     except Exception as error:  # a model's own checks raise any type
-        line = traceback.extract_tb(error.__traceback__)[-1].line
+        lines = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)]
+        line = next(line for line in reversed(lines) if not line.startswith("raise "))
         raise FoldNetError(f"cannot trace the operation `{line}`: {brief(error)}. {advice}") from error
     ends = [recorder.source(tensor) for tensor in _tensors(outputs)]
     if all(end is None for end in ends):

@@ -20,8 +20,10 @@ def skip_sources(fold: int, depth: int) -> list[int]:
 
 def checked_skips(skips: Any, depth: int) -> list[int]:
     """A custom wiring as a list. Raises ValueError unless each layer adds to an earlier output."""
-    if isinstance(skips, str) or not hasattr(skips, "__len__") or len(skips) != depth:
-        raise ValueError(f"skips must be a list with one number for each of the {depth} layers")
+    if isinstance(skips, str) or not hasattr(skips, "__len__"):
+        raise ValueError(f"skips must be a list of numbers, such as [0, 0, 1], got {skips!r}")
+    if len(skips) != depth:
+        raise ValueError(f"skips must have one number for each of the {depth} layers, and has {len(skips)}")
     for layer, source in enumerate(skips, start=1):
         if not hasattr(source, "__index__") or not 0 <= source < layer:
             raise ValueError(f"layer {layer} must add to an earlier output, 0 to {layer - 1}, and skips has {source!r}")

@@ -10,7 +10,15 @@ from torch import nn
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import weights
-from timm_foldnet.models.config import FoldNetCfg, check_size, model_args, parse_name, refresh_cfg, wiring_incoherence
+from timm_foldnet.models.config import (
+    FoldNetCfg,
+    check_same_wiring,
+    check_size,
+    model_args,
+    parse_name,
+    refresh_cfg,
+    wiring_incoherence,
+)
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.growth import grown_state
 from timm_foldnet.paper import TABLE_1_DEPTHS, TABLE_1_WIDTHS
@@ -71,7 +79,9 @@ def _create(
     cfg = resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay)
     prepare = weights.fitted
     if pretrained:
-        cfg, prepare = weights.checked_source(name, cfg, kwargs.get("cache_dir"))
+        asked, (cfg, prepare) = cfg, weights.checked_source(name, cfg, kwargs.get("cache_dir"))
+        if cfg is not asked:  # shipped weights
+            check_same_wiring(parse_name(name) or {}, kwargs)
     depth = kwargs["depth"]
     quarters = sorted({-(-depth * quarter // 4) - 1 for quarter in (1, 2, 3, 4)}) if isinstance(depth, int) else []
     model = build_model_with_cfg(
@@ -86,8 +96,8 @@ def _create(
     if isinstance(model, FoldNet):
         refresh_cfg(model, new_head=model.num_classes != cfg.num_classes)
     else:  # timm gave the feature extractor a config of its own
-        asked = skip_sources(kwargs["fold"], depth) if kwargs.get("skips") is None else kwargs["skips"]
-        skips = next((m.skips for m in model.modules() if isinstance(m, FoldNet)), asked)
+        wiring = skip_sources(kwargs["fold"], depth) if kwargs.get("skips") is None else kwargs["skips"]
+        skips = next((m.skips for m in model.modules() if isinstance(m, FoldNet)), wiring)
         model.pretrained_cfg["incoherence"] = wiring_incoherence(tuple(skips))
     return model
 

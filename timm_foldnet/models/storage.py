@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
-from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, model_args, parse_name
+from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, check_same_wiring, model_args, parse_name
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.registry import register
 from timm_foldnet.models.weights import CONFIG, WEIGHTS
@@ -58,6 +58,8 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
             cfg, architecture, arguments = read_config(place)
         if parse_name(architecture):
             register(architecture)
+            if scheme and pretrained and kwargs.keys() & {"fold", "skips"}:
+                check_same_wiring((parse_name(architecture) or {}) | arguments, kwargs)
         if not timm.is_model(architecture):
             close = difflib.get_close_matches(architecture, timm.list_models(), 1)
             hint = f"Did you mean {close[0]}?" if close else "Give a timm name such as foldnet2_h64_n16, or a folder"

@@ -53,7 +53,7 @@ def _check_same(folder: Path, study: dict[str, Any], advice: str) -> None:
     ours, theirs = ({"kind": s["kind"], "the data": s["data"]["digest"], **s["fixed"]} for s in (study, stored))
     if changed := [key for key in theirs if key in ours and ours[key] != theirs[key]]:
         key = changed[0]
-        change = "its data differs" if key == "the data" else f"its {key} is {theirs[key]}, not {ours[key]}"
+        change = "its data differs" if key == "the data" else f"it has {key} {theirs[key]}, not {ours[key]}"
         raise FoldNetError(f"{folder} holds a different study: {change}. {advice}")
 
 

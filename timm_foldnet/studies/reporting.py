@@ -27,8 +27,9 @@ def write_report(folder: Path, title: str, runs: dict[str, dict[str, Any]], part
         seconds, last = sum(result["history"][-1]["seconds"] for result in finished), finished[0]["history"][-1]
         machines = " or ".join(sorted({result["hardware"] for result in finished}))
         lines[-1] += (
-            f" They took {duration(seconds)} in all, each on {as_text(machines)}, and are scored on "
-            f"{as_text(finished[0]['split'])} images of {last['img_size']} pixels."
+            f" Training by the recipe {as_text(study['fixed']['recipe'])} took {duration(seconds)} in all, "
+            f"each run on {as_text(machines)}. "
+            f"Scores are on {as_text(finished[0]['split'])} images of {last['img_size']} pixels."
         )
         lines += parts
     if lost := [(name, result["status"], result["error"]) for name, result in results.items() if "error" in result]:

@@ -54,7 +54,8 @@ class Sitting:
         """Jobs, and threads for each. Runs side by side use a CPU better than the threads of one run."""
         room = 1 if torch.cuda.is_available() else min(hardware.cores(), psutil.virtual_memory().total // BYTES_PER_JOB)
         jobs = max(1, min(self.jobs or room, runs))
-        return jobs, max(1, hardware.cores() // jobs)
+        most = os.environ.get("OMP_NUM_THREADS", "")
+        return jobs, max(1, min(hardware.cores() // jobs, int(most) if most.isdecimal() else hardware.cores()))
 
 
 def check_count(runs: int) -> None:

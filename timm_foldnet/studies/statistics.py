@@ -28,6 +28,10 @@ class Estimate:
         return float(2 * stats.t.sf(abs(self.value) / self.error, self.freedom))
 
     @property
+    def p_text(self) -> str:
+        return "under 0.001" if self.p < 0.001 else shown(self.p, ".3f")
+
+    @property
     def detectable(self) -> float:
         """About the smallest true value whose interval would leave out zero in POWER of all repetitions."""
         return self.margin + float(stats.t.ppf(POWER, self.freedom)) * self.error if self.freedom > 0 else math.nan
@@ -49,7 +53,8 @@ def mean(values: Sequence[float]) -> Estimate:
     if not len(values):
         return UNKNOWN
     error = float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-    return Estimate(float(np.mean(values)), error, len(values) - 1)
+    # Scores are whole numbers of images, so a few can tie by chance. That says nothing of their spread.
+    return Estimate(float(np.mean(values)), error if error > 1e-9 else math.nan, len(values) - 1)
 
 
 def slope(x: Sequence[float], y: Sequence[float], *controls: Sequence[Hashable]) -> tuple[Estimate, float]:

@@ -50,7 +50,7 @@ class Batches:
     @property
     def steps_per_epoch(self) -> int:
         """The images that do not fill a last step wait for another epoch's shuffle."""
-        return len(self.rows) // self.images_per_step
+        return self.recipe.epoch_repeats * len(self.rows) // self.images_per_step
 
     @property
     def steps(self) -> int:
@@ -90,7 +90,8 @@ class Batches:
         mine = slice(self.rank * size // self.ranks, (self.rank + 1) * size // self.ranks)
         parity = np.random.default_rng([self.seed, _FLIP]).integers(2, size=len(self.labels), dtype=np.int8)
         for epoch in range(first_epoch, recipe.epochs):
-            order = np.random.default_rng([self.seed, _ORDER, epoch]).permutation(self.rows)
+            shuffler = np.random.default_rng([self.seed, _ORDER, epoch])
+            order = np.concatenate([shuffler.permutation(self.rows) for _ in range(recipe.epoch_repeats)])
             for index in range(first_pass if epoch == first_epoch else 0, passes):
                 random = np.random.default_rng([self.seed, _AUGMENT, epoch, index])
                 rows = order[index * size : (index + 1) * size]

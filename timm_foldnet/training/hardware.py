@@ -102,9 +102,12 @@ def guard_small_convolutions(model: torch.nn.Module) -> None:
     """Keep a convolution in float32 when its input is smaller than its kernel, as it is deep in a ResNet.
 
     In bfloat16 on a CPU, torch 2.14 returns uninitialised memory for that gradient, or does not return.
+    Depthwise convolutions have another kernel, which is right.
     """
     for module in model.modules():
-        if isinstance(module, torch.nn.Conv2d) and max(module.kernel_size) > 1:
+        if not isinstance(module, torch.nn.Conv2d) or 1 < module.groups == module.in_channels == module.out_channels:
+            continue
+        if max(module.kernel_size) > 1:
             module.forward = partial(_guarded, module)  # type: ignore[method-assign]
 
 

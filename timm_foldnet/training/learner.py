@@ -29,7 +29,7 @@ class Learner:
         self.model, self.recipe, self.accelerator, self.seed = model, recipe, accelerator, seed
         self.recomputes = recomputes
         self.log_prior: Tensor | float = 0.0
-        if accelerator.device.type == "cpu" and accelerator.native_amp:
+        if accelerator.device.type == "cpu" and accelerator.mixed_precision == "bf16":
             guard_small_convolutions(model)
         self.average = None
         if recipe.model_ema:  # without the warm-up, a short run's average would stay near its random start

@@ -35,5 +35,5 @@ def epoch_seconds(options: Options, accelerator: Accelerator) -> float:
             [learner.step(step, 0.0, batches) for step in range(together)][-1].tolist()
             times.append((time.perf_counter() - started) / together)
         step_seconds += min(times) * percent / 100
-    images = len(plan.train.rows) + FORWARD_SHARE * len(plan.monitor.rows)
+    images = recipe.epoch_repeats * len(plan.train.rows) + FORWARD_SHARE * len(plan.monitor.rows)
     return step_seconds * images / (recipe.batch_size * recipe.grad_accum_steps)

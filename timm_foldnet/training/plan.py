@@ -171,7 +171,7 @@ def _fit_to_data(recipe: Recipe, images: int, processes: int, fixed_epochs: bool
     batch = min(recipe.batch_size, images // recipe.grad_accum_steps // processes * processes)
     if batch < 2 * processes:
         raise FoldNetError("each process needs two images in a batch. Use more images, or fewer processes or passes")
-    steps = images // (batch * recipe.grad_accum_steps)
+    steps = recipe.epoch_repeats * images // (batch * recipe.grad_accum_steps)
     epochs = recipe.epochs if fixed_epochs else max(recipe.epochs, min(100, -(-FEWEST_DEFAULT_STEPS // steps)))
     return replace(recipe, batch_size=batch, epochs=epochs)
 

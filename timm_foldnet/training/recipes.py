@@ -18,6 +18,9 @@ class Recipe:
     """How to train. Each field is a flag of `foldnet train`, and the defaults are the `fast` recipe."""
 
     epochs: int = _option(10, "passes over the training images", 1)
+    epoch_repeats: int = _option(
+        1, "passes that count as one epoch, for a set too small to evaluate after each", 1, 10**5
+    )
     batch_size: int = _option(128, "images in one forward pass, over all processes together", 2)
     grad_accum_steps: int = _option(1, "forward passes in one optimizer step", 1)
     opt: str = _option("muon", "muon (with AdamW for all but the channel-mixing weights), or any optimizer of timm")

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compare", nargs="+", action="extend", metavar="NAME", help="architectures, each with any :KEY=VALUE")
     add("--budget", type=_count, metavar="330k", help="parameters to size the compared models to; 0 leaves them")
     add("--repeats", type=arguments.positive, metavar="N", help="each has its own seed and learning rate")
-    add("--min-steps", type=arguments.whole, metavar="N", help="give small subsets the epochs to reach this")
+    add("--min-steps", type=arguments.whole, metavar="N", help="repeat a small subset in each epoch, to reach this")
     add("--pilot", action="store_true", help="first search for the class steps, and for where each series ends")
     add = parser.add_argument_group("subsets").add_argument
     add("--classes", nargs="*", type=arguments.positive, metavar="K", help="with no numbers, six steps from 2 to all")
@@ -101,11 +101,13 @@ def run(args: argparse.Namespace) -> int:
         study = replace(study, design=design)
         trials = study.trials()
     design = study.design
-    say(f"study   {design.repeats} repeats x {design.orders} class orders on {dataset.name}, recipe {design.recipe}")
+    say(f"study   {dataset.name}, recipe {design.recipe}, repeats {design.repeats}, class orders {design.orders}")
+    if design.min_steps:
+        say(f"steps   at least {design.min_steps} a run (--min-steps): an epoch goes over a small subset several times")
     say(f"classes {', '.join(map(str, design.steps))}; {'; '.join(regime.title for regime in design.regimes)}")
     for network, facts in zip(design.networks(), study.facts.values(), strict=True):
         say(f"model   {network.label}: {facts['parameters']:,} parameters")
-    return common.conduct(args, sitting, trials, study.claim, partial(estimate, trials))
+    return common.conduct(args, sitting, trials, study.claim, partial(estimate, trials, dataset))
 
 
 def _pilot_scores(study: Study, folder: Path, sitting: Sitting, design: Design) -> list[float | None]:

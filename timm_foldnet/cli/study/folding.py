@@ -42,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
     design = replace(common.changed(design, args, "block", "widths", "seeds"), shapes=shapes, mixups=mixups)
 
     planned, data = trials(design, source), store.identity(open_dataset(source))
-    say(f"study   {len(design.cells())} models x {design.seeds} seeds on {data['name']}, recipe {design.recipe}")
+    say(f"study   {data['name']}, recipe {design.recipe}, {design.block} layers, seeds 0 to {design.seeds - 1}")
+    if all(cell.wiring != 1 for cell in design.cells()):
+        say("note    there is no d = 1 to measure gains over; add 1 to --folds for those")
     say(f"models  {', '.join(cell.run_name(0).removesuffix('-seed0') for cell in design.cells())}")
     grid = asdict(design)
     fixed = {key: grid.pop(key) for key in FIXED}

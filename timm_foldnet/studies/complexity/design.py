@@ -35,7 +35,7 @@ class Design:
     img_size: int | None = None
     holdout: float | None = None
     per_class: int | None = None  # the most images that a class brings in the growing regime
-    min_steps: int = 0  # small subsets get more epochs, to reach this
+    min_steps: int = 0  # an epoch repeats a small subset, to reach this
     seed: int = 0
     references: Sequence[str] = ()  # with any, easy classes come first
     reference_images: int = 50  # of each class

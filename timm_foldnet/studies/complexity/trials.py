@@ -25,7 +25,7 @@ from timm_foldnet.studies.runner import Trial, check_count
 from timm_foldnet.training import hardware, range_test
 from timm_foldnet.training.evaluation import score_part
 from timm_foldnet.training.options import Options
-from timm_foldnet.training.pacing import epoch_seconds
+from timm_foldnet.training.pacing import FORWARD_SHARE, epoch_seconds
 from timm_foldnet.training.plan import make_plan
 from timm_foldnet.training.recipes import RECIPES
 
@@ -107,12 +107,13 @@ class Study:
 
         def trial(point: Point) -> Trial:
             part, network = subset(point.order, point.classes, point.regime), point.network
-            epochs = max(recipe.epochs, math.ceil(design.min_steps / max(1, sum(part.quotas) // recipe.batch_size)))
-            overrides = design.overrides | {"epochs": epochs}
+            images = sum(part.quotas)
+            passes = math.ceil(design.min_steps * min(images, recipe.batch_size) / (recipe.epochs * images))
+            overrides = design.overrides | {"epochs": recipe.epochs, "epoch_repeats": max(recipe.epoch_repeats, passes)}
             options = Options(network.name, self.source, design.recipe, overrides, model_kwargs=network.kwargs)
             options = replace(options, img_size=design.img_size, holdout=design.holdout, subset=part, seed=point.repeat)
             prepare = None if "lr" in design.overrides else partial(_with_drawn_rate, point.setting)
-            known = facts[network.key] | {"classes": point.classes, "images": sum(part.quotas)}
+            known = facts[network.key] | {"classes": point.classes, "images": images}
             return Trial(point.run_name, options, known, prepare, _scored_apart if recipe.patience else None)
 
         return [trial(point) for point in design.points()]
@@ -137,17 +138,21 @@ class Study:
             write_json(folder / ORDERS, {"format_version": store.FORMAT_VERSION, **saved})
 
 
-def estimate(trials: list[Trial], accelerator: Accelerator) -> dict[str, float]:
+def estimate(trials: list[Trial], dataset: Dataset, accelerator: Accelerator) -> dict[str, float]:
     """Seconds for each run. Each model is timed once, on its largest subset."""
+    scored = next((dataset.splits[name].labels for name in ("val", "test") if name in dataset.splits), ())
     image_seconds: dict[str, float] = {}
     seconds = {}
     for trial in sorted(trials, key=lambda trial: -trial.facts["images"]):
         options, images = trial.options, trial.facts["images"]
+        recipe = replace(RECIPES[str(options.recipe)], **options.overrides)
+        epoch = recipe.epoch_repeats * images + FORWARD_SHARE * len(scored) * trial.facts["classes"] / len(
+            dataset.classes
+        )
         if (key := repr((options.model, options.model_kwargs))) not in image_seconds:
-            image_seconds[key] = epoch_seconds(options, accelerator) / images
-        batch = min(images, options.overrides.get("batch_size", RECIPES[str(options.recipe)].batch_size))
-        sweep = range_test.STEPS * batch if trial.prepare and options.seed == 0 else 0
-        seconds[trial.name] = image_seconds[key] * (images * options.overrides["epochs"] + sweep)
+            image_seconds[key] = epoch_seconds(options, accelerator) / epoch
+        sweep = range_test.STEPS * min(images, recipe.batch_size) if trial.prepare and options.seed == 0 else 0
+        seconds[trial.name] = image_seconds[key] * (epoch * recipe.epochs + sweep)
     return seconds
 
 

@@ -28,7 +28,11 @@ def report(folder: Path) -> str:
     """Write report.md, the table of runs and the plots from the results there are. Returns the report."""
     study = store.read_study(folder)
     design = Design(**study["fixed"], **study["grid"])
-    runs, parts = finished_runs(design, folder), [METHOD]
+    runs, parts = finished_runs(design, folder), [f"The layers are of the kind {design.block}. {METHOD}"]
+    custom = {cell.label: cell.wiring for cell in design.cells() if not isinstance(cell.wiring, int)}
+    parts += [table(["wiring", "skips"], ((label, ",".join(map(str, s))) for label, s in custom.items()))] * bool(
+        custom
+    )
     for width, mixup in dict.fromkeys((run.cell.width, run.cell.mixup) for run in runs):
         cells = [cell for cell in design.cells() if (cell.width, cell.mixup) == (width, mixup)]
         own = [run for run in runs if run.cell in cells]
@@ -61,12 +65,12 @@ def tables(cells: Sequence[Cell], runs: Sequence[Run], known: dict[tuple[str, bo
 
     def of_wiring(label: str | None) -> list[object]:
         gain, pairs = effect(runs, lambda cell: label in (None, cell.label))
-        return [label or "all of these", pairs, gain.text("+.2f"), shown(gain.p, ".3f"), shown(gain.detectable)]
+        return [label or "all of these", pairs, gain.text("+.2f"), gain.p_text, shown(gain.detectable)]
 
     def of_fit(controlled: bool) -> list[object]:
         found, correlation = against_incoherence(runs, controlled)
         held = "depth and seed" if controlled else "nothing"
-        return [held, shown(correlation, "+.2f"), found.text("+.2f"), shown(found.p, ".3f")]
+        return [held, shown(correlation, "+.2f"), found.text("+.2f"), found.p_text]
 
     beside = any((cell.architecture, bool(cell.mixup)) in known for cell in cells)
     header = ["depth", "wiring", "incoherence", "runs", "top-1", "best epoch", "gain", *["paper"] * beside]
@@ -105,6 +109,8 @@ def _plots(cells: Sequence[Cell], runs: Sequence[Run], folder: Path, stem: str) 
         axes.set(xlabel="depth n", ylabel=title, **({"xticks": ticks} if ticks else {}))
     by_q.set(xlabel="incoherence q (grey joins equal depths)", ylabel="top-1 (%)")
     by_depth.legend()
+    for axes in (by_depth, by_q):
+        axes.set_ylim(np.clip(axes.get_ylim(), 0, 100))
     save(figure, folder / f"accuracy-{stem}.png")
     yield "Accuracy by depth and by incoherence", f"accuracy-{stem}.png"
 
@@ -118,10 +124,12 @@ def _plots(cells: Sequence[Cell], runs: Sequence[Run], folder: Path, stem: str) 
                 axes.plot(epochs[part], values[part], label=label, lw=1.2, **look)
                 band = (values - margins)[part], (values + margins)[part]
                 axes.fill_between(epochs[part], *band, color=look["color"], alpha=0.12, lw=0)
-                axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+                axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     whole.set(xlabel="epoch", ylabel="top-1 (%)", title=f"depth {deepest}")
     end.set(xlabel="epoch", title="the last epochs")
     whole.legend()
+    for axes in (whole, end):
+        axes.set_ylim(np.clip(axes.get_ylim(), 0, 100))
     save(figure, folder / f"curves-{stem}.png")
     yield "Accuracy by epoch", f"curves-{stem}.png"
 
