@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.commands import TARGET
-from benchmarks.harness import ROOT, load
+from benchmarks.harness import RESULTS, ROOT, load
+from timm_foldnet import paper
+from timm_foldnet.studies.folder import read_study
+from timm_foldnet.studies.folding.analysis import finished_runs
+from timm_foldnet.studies.folding.design import Design
+from timm_foldnet.studies.folding.report import tables as folding_tables
 from timm_foldnet.tables import markdown_table as table
 
 
@@ -60,6 +65,21 @@ def _families(rows: list[Any]) -> str:
     failures = [f"`{row['model']}`: {row['error']}" for row in rows if "error" in row]
     summary = f"{len(traced)} of {len(rows)} families trace."
     return "\n\n".join([summary, table([["family", "model", "nodes", "edges", "incoherence"], *lines]), *failures])
+
+
+def _folding() -> dict[str, str]:
+    """The stored folding study, and the paper's gains over d = 1."""
+    study = read_study(folder := RESULTS / "folding")
+    design = Design(**study["fixed"], **study["grid"])
+    ours = folding_tables(design.cells(), finished_runs(design, folder), {})
+    lines = [["data", "model", "d = 1", "gain at d = 2", "at d = 3", "at d = 4"]]
+    for data, scores in (("CIFAR-10", paper.CIFAR10_TOP1), ("Tiny ImageNet", paper.TINY_IMAGENET_TOP1)):
+        for size, mixup in dict.fromkeys((name.partition("_")[2], mixup) for name, mixup in scores):
+            base = scores[f"foldnet1_{size}", mixup]
+            folded = (scores.get((f"foldnet{d}_{size}", mixup)) for d in (2, 3, 4))
+            gains = (f"{top1 - base:+.2f}" if top1 else "" for top1 in folded)
+            lines.append([data, size + ", Mixup" * mixup, f"{base:.2f}", *gains])
+    return {"folding": "\n\n".join(ours.values()), "paper": table(lines)}
 
 
 def _summary() -> str:
@@ -154,7 +174,8 @@ def tables() -> dict[str, str]:
             + [[r["variant"], f"{r['top1']:.2f}%", f"{r['seconds']:.0f}"] for r in rows]
         ),
     }
-    return {part: make(load(part)) for part, make in makers.items() if load(part)} | {"summary": _summary()}
+    measured = {part: make(load(part)) for part, make in makers.items() if load(part)}
+    return measured | _folding() | {"summary": _summary()}
 
 
 def docs() -> dict[Path, str]:

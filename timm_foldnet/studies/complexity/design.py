@@ -83,7 +83,7 @@ def presets() -> dict[str, tuple[str | None, Design]]:
     small = Design(
         overrides={"epochs": 8, "warmup_epochs": 1.0},
         img_size=32,
-        per_class=100,
+        per_class=200,
         min_steps=300,
         series=[
             parse_series("base_resnet:layers=4,10,18:width=16"),
@@ -93,7 +93,6 @@ def presets() -> dict[str, tuple[str | None, Design]]:
         budget=330_000,
         steps=(2, 6, 20, 63, 200),
         regimes=(Regime(), Regime(1000)),
-        repeats=2,
     )
     large = "base_resnet:stem_stride=4"
     full = Design(
