@@ -64,7 +64,7 @@ def convolutions(model):
     return sum(isinstance(m, torch.nn.Conv2d) and "downsample" not in name for name, m in model.named_modules())
 
 
-@pytest.mark.parametrize(("name", "layers"), zip(baselines.NAMES, (10, 10, 10, 10, 85, 4), strict=True))
+@pytest.mark.parametrize(("name", "layers"), [*zip(baselines.NAMES, (10, 10, 10, 10, 85, 4), strict=True)])
 def test_a_base_network_has_the_papers_layers_and_scales(name, layers):
     model = timm.create_model(name, width=8, num_classes=3)
     assert convolutions(model) == layers and model(torch.randn(2, 3, 32, 32)).shape == (2, 3)
