@@ -39,6 +39,11 @@ class Dataset:
     splits: dict[str, Split]  # by "train", "val" and "test"
     mirror: bool = True  # whether a mirrored image is still of its class
 
+    @property
+    def scored_on(self) -> str | None:
+        """The split that training runs are scored on, if there is one."""
+        return next((name for name in ("val", "test") if name in self.splits), None)
+
     def split(self, name: str) -> Split:
         found = self.splits.get(split_name(name) or name)
         if found is None:

@@ -7,11 +7,11 @@ from itertools import repeat
 import torch
 from accelerate import Accelerator
 
-from timm_foldnet.fast import optimize
-from timm_foldnet.training import hardware
 from timm_foldnet.training.learner import Learner
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.plan import make_plan
+from timm_foldnet.training.run import prepare_model
+from timm_foldnet.training.run_folder import State
 
 FORWARD_SHARE = 1 / 3  # of a training step, for the evaluation after each epoch
 
@@ -20,11 +20,8 @@ def epoch_seconds(options: Options, accelerator: Accelerator) -> float:
     """The mean over the schedule. Each image size is timed, since on a GPU small ones are not faster in proportion."""
     plan = make_plan(options, accelerator.num_processes)
     recipe, (channels, *full), device = plan.recipe, plan.preprocessing.input_size, accelerator.device
-    batch, model, size = recipe.batch_size // accelerator.num_processes, plan.model.to(device), (channels, *full)
-    if hardware.fast_path_pays(model, size, 10 * len(plan.train.rows), device, training=True):
-        optimize(model)
-    if not hardware.batch_fits(model, size, batch, accelerator):
-        model.set_grad_checkpointing()
+    batch, model = recipe.batch_size // accelerator.num_processes, plan.model
+    prepare_model(plan, options, 10 * len(plan.train.rows), State(), accelerator)  # as for ten epochs
     learner = Learner(model, recipe, accelerator, seed=0, recomputes=False)
     targets = torch.ones(batch, model.num_classes, device=device) / model.num_classes
     step_seconds, together = 0.0, 3 if device.type == "cuda" else 1  # a GPU overlaps a step with the next one's launch

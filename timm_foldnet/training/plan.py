@@ -140,7 +140,7 @@ def _parts(dataset: Dataset, holdout: float | None) -> tuple[Part, Part]:
     rows = kept_rows(split.labels)
     if len(np.unique(split.labels[rows])) < 2:
         raise FoldNetError(f"{dataset.name} has training images of one class only. Give one folder for each class")
-    other = next((name for name in ("val", "test") if name in dataset.splits), None)
+    other = dataset.scored_on
     if other and holdout is None:
         monitor = dataset.splits[other]
         return Part("train", split, rows), Part(other, monitor, kept_rows(monitor.labels))

@@ -35,10 +35,9 @@ DEFAULT_STEPS = 6
 
 def class_orders(design: Design, dataset: Dataset, folder: Path) -> list[list[int]]:
     """Those saved in the folder, and more if the design asks. A class needs images to learn from and to score."""
-    counts = {name: np.bincount(split.labels, minlength=len(dataset.classes)) for name, split in dataset.splits.items()}
-    usable = np.bincount(dataset.split("train").labels, minlength=len(dataset.classes)) >= orders.FEWEST_IMAGES
-    if scored := next((name for name in ("val", "test") if name in counts), None):
-        usable &= counts[scored] > 0
+    usable = _counts(dataset, "train") >= orders.FEWEST_IMAGES
+    if dataset.scored_on:
+        usable &= _counts(dataset, dataset.scored_on) > 0
     if usable.sum() < (needed := max(design.steps, default=3)):
         raise FoldNetError(
             f"the study needs {needed:,} classes, and {dataset.name} has {usable.sum():,} with at least "
@@ -54,6 +53,10 @@ def class_orders(design: Design, dataset: Dataset, folder: Path) -> list[list[in
         matrix = confusion(dataset, design.references, design.reference_images, folder, hardware.start("float32"))
         return found + [orders.easy_first_order(usable, seed, matrix, design.max_ambiguity) for seed in seeds]
     return found + [orders.random_order(usable, seed) for seed in seeds]
+
+
+def _counts(dataset: Dataset, split: str) -> np.ndarray:
+    return np.bincount(dataset.split(split).labels, minlength=len(dataset.classes))
 
 
 def _made_from(design: Design, dataset: Dataset) -> list[Any]:
@@ -95,9 +98,9 @@ class Study:
     def trials(self) -> list[Trial]:
         design, names = self.design, self.dataset.classes
         check_count(design.repeats * design.orders * len(design.regimes) * len(design.steps) * len(design.networks()))
-        counts = np.bincount(self.dataset.split("train").labels, minlength=len(names))
+        counts = _counts(self.dataset, "train")
         recipe, facts = replace(RECIPES[design.recipe], **design.overrides), self.facts
-        if recipe.patience and not design.holdout and not {"val", "test"} & self.dataset.splits.keys():
+        if recipe.patience and not design.holdout and not self.dataset.scored_on:
             raise FoldNetError(f"early stopping uses the held-out images, so {self.dataset.name} needs a val split too")
 
         @cache
@@ -140,15 +143,13 @@ class Study:
 
 def estimate(trials: list[Trial], dataset: Dataset, accelerator: Accelerator) -> dict[str, float]:
     """Seconds for each run. Each model is timed once, on its largest subset."""
-    scored = next((dataset.splits[name].labels for name in ("val", "test") if name in dataset.splits), ())
+    scored_per_class = _counts(dataset, dataset.scored_on).mean() if dataset.scored_on else 0
     image_seconds: dict[str, float] = {}
     seconds = {}
     for trial in sorted(trials, key=lambda trial: -trial.facts["images"]):
         options, images = trial.options, trial.facts["images"]
         recipe = replace(RECIPES[str(options.recipe)], **options.overrides)
-        epoch = recipe.epoch_repeats * images + FORWARD_SHARE * len(scored) * trial.facts["classes"] / len(
-            dataset.classes
-        )
+        epoch = recipe.epoch_repeats * images + FORWARD_SHARE * scored_per_class * trial.facts["classes"]
         if (key := repr((options.model, options.model_kwargs))) not in image_seconds:
             image_seconds[key] = epoch_seconds(options, accelerator) / epoch
         sweep = range_test.STEPS * min(images, recipe.batch_size) if trial.prepare and options.seed == 0 else 0

@@ -30,9 +30,8 @@ def report(folder: Path) -> str:
     design = Design(**study["fixed"], **study["grid"])
     runs, parts = finished_runs(design, folder), [f"The layers are of the kind {design.block}. {METHOD}"]
     custom = {cell.label: cell.wiring for cell in design.cells() if not isinstance(cell.wiring, int)}
-    parts += [table(["wiring", "skips"], ((label, ",".join(map(str, s))) for label, s in custom.items()))] * bool(
-        custom
-    )
+    if custom:
+        parts += [table(["wiring", "skips"], ((label, ",".join(map(str, s))) for label, s in custom.items()))]
     for width, mixup in dict.fromkeys((run.cell.width, run.cell.mixup) for run in runs):
         cells = [cell for cell in design.cells() if (cell.width, cell.mixup) == (width, mixup)]
         own = [run for run in runs if run.cell in cells]
@@ -108,10 +107,7 @@ def _plots(cells: Sequence[Cell], runs: Sequence[Run], folder: Path, stem: str) 
     for axes, title in ((by_depth, "top-1 (%)"), (by_gain, "gain over d = 1, paired by seed")):
         axes.set(xlabel="depth n", ylabel=title, **({"xticks": ticks} if ticks else {}))
     by_q.set(xlabel="incoherence q (grey joins equal depths)", ylabel="top-1 (%)")
-    by_depth.legend()
-    for axes in (by_depth, by_q):
-        axes.set_ylim(np.clip(axes.get_ylim(), 0, 100))
-    save(figure, folder / f"accuracy-{stem}.png")
+    _finish(figure, (by_depth, by_q), folder / f"accuracy-{stem}.png")
     yield "Accuracy by depth and by incoherence", f"accuracy-{stem}.png"
 
     deepest = max(run.cell.depth for run in runs)
@@ -127,11 +123,15 @@ def _plots(cells: Sequence[Cell], runs: Sequence[Run], folder: Path, stem: str) 
                 axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     whole.set(xlabel="epoch", ylabel="top-1 (%)", title=f"depth {deepest}")
     end.set(xlabel="epoch", title="the last epochs")
-    whole.legend()
-    for axes in (whole, end):
-        axes.set_ylim(np.clip(axes.get_ylim(), 0, 100))
-    save(figure, folder / f"curves-{stem}.png")
+    _finish(figure, (whole, end), folder / f"curves-{stem}.png")
     yield "Accuracy by epoch", f"curves-{stem}.png"
+
+
+def _finish(figure: Any, in_percent: Sequence[Any], path: Path) -> None:
+    in_percent[0].legend()
+    for axes in in_percent:  # an interval from few seeds may reach past 0 or 100
+        axes.set_ylim(np.clip(axes.get_ylim(), 0, 100))
+    save(figure, path)
 
 
 def _with_margins(estimates: Sequence[Any]) -> tuple[list[float], list[float]]:
