@@ -73,26 +73,28 @@ def restored(fixed: dict[str, Any], grid: dict[str, Any]) -> Design:
     )
 
 
-def _compared(base: dict[str, Any], foldnet: dict[str, Any]) -> list[Network]:
-    bases = [Network(f"base_{kind}", base) for kind in ("cnn", "resnet", "bottleneck", "resnext", "densenet")]
+def _compared(resnet: dict[str, Any], others: dict[str, Any], foldnet: dict[str, Any]) -> list[Network]:
+    kinds = ("cnn", "resnet", "bottleneck", "resnext", "densenet")
+    bases = [Network(f"base_{kind}", resnet if kind == "resnet" else others) for kind in kinds]
     return [*bases, Network("foldnet2_h64_n16", foldnet)]
 
 
 def presets() -> dict[str, tuple[str | None, Design]]:
     """Each preset's dataset and design. The paper names ResNet4 and ResNet10; its other sizes are our choice."""
     small = Design(
-        overrides={"epochs": 8, "warmup_epochs": 1.0},
+        overrides={"epochs": 6, "warmup_epochs": 1.0},
         img_size=32,
         per_class=200,
-        min_steps=300,
+        min_steps=180,
         series=[
             parse_series("base_resnet:layers=4,10,18:width=16"),
             parse_series("base_resnet:layers=10:width=8,16,32"),
+            [Network(f"foldnet{fold}_h64_n16", {"dim": 123, "patch_size": 4}) for fold in (1, 2)],
         ],
-        compared=_compared({}, {"patch_size": 4}),
-        budget=330_000,
+        compared=_compared({"layers": 10, "width": 16}, {}, {"patch_size": 4}),
+        budget=335_000,  # it gives a ResNet and a FoldNet that the series have too, so those runs are shared
         steps=(2, 6, 20, 63, 200),
-        regimes=(Regime(), Regime(1000)),
+        regimes=(Regime(), Regime(1000), Regime(4000, 20)),
     )
     large = "base_resnet:stem_stride=4"
     full = Design(
@@ -102,7 +104,7 @@ def presets() -> dict[str, tuple[str | None, Design]]:
             parse_series(f"{large}:layers=4,10,18,34:width=64"),
             parse_series(f"{large}:layers=10:width=16,32,64,128"),
         ],
-        compared=_compared({"stem_stride": 4}, {"patch_size": 8}),
+        compared=_compared({"stem_stride": 4}, {"stem_stride": 4}, {"patch_size": 8}),
         budget=7_000_000,
         steps=(2, 4, 8, 16, 32, 63, 125, 250, 500, 1000, 2000, 3761),
         regimes=(Regime(), Regime(100_000, 250)),

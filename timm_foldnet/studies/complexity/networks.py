@@ -3,7 +3,7 @@
 import ast
 import bisect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,6 +42,14 @@ class Network:
             return incoherence(self.build(2))
         except FoldNetError:  # a model that cannot be traced can still be trained
             return None
+
+
+def short_name(network: Network, among: Sequence[Network]) -> str:
+    """What tells it from the others."""
+    if len({other.name for other in among}) == len(among):
+        return network.name
+    own = [f"{key}={value}" for key, value in network.kwargs.items() if any(o.kwargs.get(key) != value for o in among)]
+    return " ".join([network.name] * any(other.name != network.name for other in among) + own)
 
 
 def parse_series(text: str) -> list[Network]:
@@ -98,4 +106,4 @@ def matched(network: Network, budget: int, classes: int) -> Network:
             f"{found.label} has {found.parameters(classes):,} parameters, which is not within {TOLERANCE:.0%} of "
             f"{budget:,}. Change --budget, or size the model yourself with NAME:KEY=VALUE"
         )
-    return found
+    return network if found == network else found  # width=16.0 would be another model than a series' width=16

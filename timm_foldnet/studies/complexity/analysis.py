@@ -1,0 +1,145 @@
+"""What a complexity study's results say. Only finished runs enter a figure."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from timm_foldnet.studies import folder as store
+from timm_foldnet.studies.complexity.design import Point, restored
+from timm_foldnet.studies.complexity.networks import Network
+from timm_foldnet.studies.complexity.orders import Regime
+from timm_foldnet.studies.statistics import Estimate, mean, slope
+
+NEAR = 1.0  # points of top-1 that a smaller model may give up
+
+
+@dataclass(frozen=True)
+class Curves:
+    """One repeat of a series, from its smallest model to its largest."""
+
+    top1: np.ndarray  # by model and class step
+    log_parameters: np.ndarray  # to base 2, as are the classes
+    log_classes: np.ndarray
+
+    @property
+    def lead(self) -> np.ndarray:
+        """Of the largest model over the smallest, at each class step."""
+        return self.top1[-1] - self.top1[0]
+
+    def leading_term(self, values: np.ndarray, degree: int) -> float:
+        return float(np.polyfit(self.log_classes, values, degree)[0])
+
+    def lost_returns(self) -> float:
+        gains = np.diff(self.top1.mean(1)) / np.diff(self.log_parameters)
+        return float(gains[0] - gains[-1])
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A finding of the paper, as a number that is above zero where the finding holds."""
+
+    title: str
+    measured_as: str
+    measure: Callable[[Curves], float]
+    models: int = 2  # the fewest that it can be measured on
+    steps: int = 2
+    fixed_only: bool = False
+    verdicts: tuple[str, str, str] = ("reversed", "undecided", "held")
+
+    def verdict(self, found: Estimate) -> str:
+        if math.isnan(found.margin):
+            return ""
+        return self.verdicts[1 + (found.value > found.margin) - (found.value < -found.margin)]
+
+
+CLAIMS = (
+    Claim("Accuracy falls", "points lost for twice the classes", lambda c: -c.leading_term(c.top1.mean(0), 1)),
+    Claim(
+        "The fall is log-linear",
+        "change in the slope for twice the classes",
+        lambda c: 2 * c.leading_term(c.top1.mean(0), 2),
+        steps=3,
+        verdicts=("steepens", "no bend found", "flattens"),
+    ),
+    Claim("A larger model is better", "mean lead of the largest over the smallest", lambda c: c.lead.mean(), steps=1),
+    Claim(
+        "Smaller models fall faster, so more classes gain more",
+        "change in that lead for twice the classes",
+        lambda c: c.leading_term(c.lead, 1),
+    ),
+    Claim("Returns diminish", "first gain for twice the parameters, less the last", Curves.lost_returns, 3, 1),
+    Claim(
+        "On a fixed total, models converge",
+        "mean lead before the last step, less the lead at it",
+        lambda c: c.lead[:-1].mean() - c.lead[-1],
+        fixed_only=True,
+    ),
+)
+
+
+class Findings:
+    def __init__(self, folder: Path) -> None:
+        study = store.read_study(folder)
+        self.design, self.facts = restored(study["fixed"], study["grid"]), study["grid"]["facts"]
+        self.runs: dict[tuple[str, Regime, int], list[tuple[Point, store.Result]]] = defaultdict(list)
+        for point in self.design.points():
+            result = store.read_result(folder, point.run_name)
+            self.runs[point.network.key, point.regime, point.classes].append((point, result))
+
+    def steps(self, regime: Regime) -> list[int]:
+        return [k for k in self.design.steps if k >= regime.start]
+
+    def parameters(self, network: Network) -> int:
+        return self.facts[network.key]["parameters"]
+
+    def scores(self, network: Network, regime: Regime, classes: int) -> dict[tuple[int, int], float]:
+        """By class order and repeat."""
+        runs = self.runs[network.key, regime, classes]
+        return {(p.order, p.repeat): store.top1(result) for p, result in runs if result["status"] == store.FINISHED}
+
+    def spread(self, network: Network, regime: Regime, classes: int) -> tuple[float, float]:
+        """The mean score and the standard deviation, or NaN where there are too few runs."""
+        scores = list(self.scores(network, regime, classes).values())
+        return mean(scores).value, float(np.std(scores, ddof=1)) if len(scores) > 1 else math.nan
+
+    def lost(self, network: Network, regime: Regime, classes: int) -> list[str]:
+        """The status of each run that failed or diverged."""
+        return [result["status"] for _, result in self.runs[network.key, regime, classes] if "error" in result]
+
+    def fit(self, network: Network, regime: Regime) -> tuple[Estimate, float]:
+        """The slope of the least-squares line through every run, for twice the classes, and its R²."""
+        runs = [(math.log2(k), score) for k in self.steps(regime) for score in self.scores(network, regime, k).values()]
+        found, correlation = slope([x for x, _ in runs], [y for _, y in runs])
+        return found, correlation**2
+
+    def doublings(self, first: Network, second: Network) -> float:
+        return math.log2(self.parameters(second) / self.parameters(first))
+
+    def gain(self, first: Network, second: Network, regime: Regime, classes: int) -> Estimate:
+        """Points for each doubling of the parameters, paired by order and repeat. At equal size, the whole gain."""
+        before, after = self.scores(first, regime, classes), self.scores(second, regime, classes)
+        doublings = self.doublings(first, second) or 1
+        return mean([(after[run] - before[run]) / doublings for run in after if run in before])
+
+    def tested(self, claim: Claim, series: Sequence[Network], regime: Regime) -> Estimate | None:
+        """Over the repeats in which every run of the series finished. None if the claim does not apply."""
+        sized, steps = sorted({self.parameters(n): n for n in series}.items()), self.steps(regime)
+        if len(sized) < claim.models or len(steps) < claim.steps or (claim.fixed_only and regime.total is None):
+            return None
+        grid = [[self.scores(network, regime, k) for k in steps] for _, network in sized]
+        whole = sorted(set.intersection(*(set(scores) for row in grid for scores in row)))
+        axes = np.log2([parameters for parameters, _ in sized]), np.log2(steps)
+        repeats = (np.array([[scores[run] for scores in row] for row in grid]) for run in whole)
+        return mean([claim.measure(Curves(top1, *axes)) for top1 in repeats])
+
+    def choices(self, regime: Regime, classes: int) -> tuple[Network, Network] | None:
+        """The most accurate model, and the smallest that comes NEAR it."""
+        means = [(n, self.spread(n, regime, classes)[0]) for n in self.design.networks()]
+        if not (ranked := sorted((pair for pair in means if not math.isnan(pair[1])), key=lambda pair: -pair[1])):
+            return None
+        best, highest = ranked[0]
+        return best, min((network for network, top1 in ranked if top1 >= highest - NEAR), key=self.parameters)
