@@ -11,25 +11,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ROOT, last_metrics, seconds
+from benchmarks.harness import MODEL, ROOT, last_metrics, seconds, timed
 from timm_foldnet import optimize
-from timm_foldnet.data.cache import load_pixels
-from timm_foldnet.data.loading import Loader
 from timm_foldnet.data.sources import open_dataset
 from timm_foldnet.training import hardware
-from timm_foldnet.training.batches import Batches
 from timm_foldnet.training.learner import Learner
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.plan import make_plan
+from timm_foldnet.training.run import open_batches
 
-MODEL, TARGET = "foldnet2_h64_n16", 85.0
+TARGET = 85.0
 GOAL = 6  # timm's script is given this many times our wall time
-
-
-def timed(command: list[Any], **env: str) -> float:
-    started = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, command)], cwd=ROOT, env=os.environ | env, check=True)
-    return time.perf_counter() - started
 
 
 def ours(data: str, work: Path) -> dict[str, Any]:
@@ -87,12 +79,8 @@ def data_share(data: str) -> list[dict[str, Any]]:
     rows = []
     for recipe, done in (("fast", 0.0), ("fast", 0.9), ("paper", 0.0)):
         accelerator = hardware.start(hardware.choose_precision("auto"))
-        plan = make_plan(Options(MODEL, data, recipe), 1)
-        loader = Loader(
-            load_pixels(plan.train.split, plan.preprocessing), accelerator.device, hardware.default_workers()
-        )
-        labels, classes = plan.train.split.labels, len(plan.labels)
-        batches = Batches(loader, labels, plan.train.rows, classes, plan.preprocessing, plan.recipe, seed=0)
+        options = Options(MODEL, data, recipe, seed=0)
+        batches = open_batches(plan := make_plan(options, 1), options, accelerator)
         learner = Learner(optimize(plan.model), plan.recipe, accelerator, seed=0, recomputes=False)
         stream, waits, steps = batches.starting_at(int(done * batches.steps)), [], []
         for step in range(30):

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import timm
 
-from benchmarks.commands import timed
-from benchmarks.harness import last_metrics
+from benchmarks.harness import last_metrics, timed
 from timm_foldnet import grow
 from timm_foldnet.data.dataset import array_split
 from timm_foldnet.data.loading import Streamed

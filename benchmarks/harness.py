@@ -1,8 +1,11 @@
 """What the benchmarks share: interleaved timing, a description of the machine, and where results go."""
 
 import json
+import os
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -15,6 +18,7 @@ from timm_foldnet.training import hardware
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
+MODEL = "foldnet2_h64_n16"  # for whole commands
 Work = Callable[[], Any]
 
 
@@ -25,6 +29,12 @@ def seconds(work: Work, repeats: int = 1) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return (time.perf_counter() - started) / repeats
+
+
+def timed(command: list[Any], **env: str) -> float:
+    started = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, command)], cwd=ROOT, env=os.environ | env, check=True)
+    return time.perf_counter() - started
 
 
 def race(contenders: dict[str, Work], rounds: int = 5, round_seconds: float = 0.15) -> dict[str, list[float]]:

@@ -10,8 +10,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.commands import MODEL, timed
-from benchmarks.harness import ROOT, last_metrics, race, ratio
+from benchmarks.harness import MODEL, ROOT, last_metrics, race, ratio, timed
 from timm_foldnet.data.folders import image_files, subfolders
 
 FOLDNET = ["-m", "foldnet_launcher"]

@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.commands import MODEL, timed
-from benchmarks.harness import last_metrics
+from benchmarks.harness import MODEL, last_metrics, timed
 from timm_foldnet.training import hardware
 
 VARIANTS = {

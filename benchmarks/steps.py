@@ -72,7 +72,6 @@ def build(case: Case, setting: str, device: str) -> tuple[Any, torch.Tensor]:
 
 def training_step(case: Case, setting: str, device: str = "cpu") -> Work:
     model, images = build(case, setting, device)
-    model.set_grad_checkpointing("checkpointed" in setting)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     labels = torch.randint(10, (case.batch,), device=device)
 
@@ -125,9 +124,8 @@ def onnx_pass(case: Case) -> Work:
     model, images = build(case, "ours", "cpu")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry(
-        "session.force_spinning_stop", "1"
-    )  # or it would take cores from the next contender
+    # Threads that spin would take cores from the next contender.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         path = Path(scratch, "model.onnx")
         torch.onnx.export(model.eval(), (images,), path, input_names=["images"])

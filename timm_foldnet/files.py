@@ -33,6 +33,14 @@ def check_target(path: Path, suffixes: Collection[str]) -> None:
         raise FoldNetError(f"there is no folder {path.parent} to write {path.name} in. Create it first")
 
 
+def check_free(folder: Path, marker: str | None = None) -> None:
+    """Refuse an output folder that holds other work. The file `marker` shows that what it holds is of this kind."""
+    if marker and (folder / marker).exists():
+        return
+    if folder.exists() and (found := [path.name for path in folder.iterdir() if not path.name.startswith(".")]):
+        raise FoldNetError(f"{folder} holds other files, such as {min(found)}. Choose another --output")
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     try:
         with replacing(path) as partial:

@@ -1,4 +1,4 @@
-"""Markdown tables, and users' text inside Markdown."""
+"""Tables, and users' text inside Markdown and spreadsheets."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -9,13 +9,21 @@ def as_text(value: object) -> str:
     return re.sub(r"[\\`*\[\]<>|#!&~$@:]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
 
 
+def as_cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def padded(rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Each cell as wide as its column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [list(map(str.ljust, row, widths)) for row in rows]
+
+
 def markdown_table(rows: Sequence[Sequence[str]], aligned: bool = False) -> str:
     """The first row is the header, and the cells are Markdown. `aligned` pads the columns, for a terminal."""
     lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    if aligned:
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines = [list(map(str.ljust, line, widths)) for line in lines]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (padded(lines) if aligned else lines))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from timm_foldnet import FoldNet, FoldNetError, optimize
 from timm_foldnet.models import recompute
-from timm_foldnet.training.hardware import activation_bytes
+from timm_foldnet.training.memory import activation_bytes
 
 
 def gradients(model, images, seed=0):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from support import TINY, metrics, python, same_weights
 
-from timm_foldnet.training import hardware, run_folder
+from timm_foldnet.training import hardware, memory, run_folder
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_any_timm_model_trains_and_checkpointing_moves_statistics_once(train, mo
 
 def test_checkpointing_turns_on_when_the_batch_would_not_fit(train, monkeypatch):
     assert "checkpointing" not in train("roomy")[1].replace("test_checkpointing", "")
-    monkeypatch.setattr(hardware, "free_bytes", lambda device: 100_000)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 100_000)
     assert "the batch would not fit" in train("tight")[1]
 
 
@@ -182,7 +182,7 @@ def test_a_damaged_checkpoint_is_refused(train, refused, digit_folder, damage):
         ("--data missing", "no dataset"),
         ("--data {tmp}/empty", "no images"),
         ("--data {tmp}/full/notes.txt", "CIFAR archive"),
-        ("--output {tmp}/full", "not from a run"),
+        ("--output {tmp}/full", "holds other files"),
         ("--recipe finetune", "--pretrained"),
         ("--epochs 0", "--epochs must be at least 1"),
         ("--lr nan", "--lr must be"),

@@ -29,7 +29,9 @@ def run(args: argparse.Namespace) -> None:
     from timm_foldnet.training.evaluation import default_split, evaluate
 
     if args.confusion:
-        check_target(args.confusion, (".png", ".svg", ".pdf"))
+        from timm_foldnet.figures import FORMATS
+
+        check_target(args.confusion, FORMATS)
     accelerator = hardware.start(args.amp_dtype, args.threads)
     model = storage.create(args.model, pretrained=True)
     dataset = open_dataset(args.data, args.input_key, args.target_key)

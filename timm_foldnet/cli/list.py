@@ -3,6 +3,8 @@
 import argparse
 import json
 
+from timm_foldnet.tables import padded
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print their full records")
@@ -16,10 +18,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(records, indent=2))
         return
-    rows = cards.table_rows(records)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for row in padded(cards.table_rows(records)):
+        print("  ".join(row).rstrip())
     for record in records:
         if "grown_from" in record:
             print(f"\n{cards.grown_notice(record)}")

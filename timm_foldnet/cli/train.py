@@ -1,7 +1,6 @@
 """Train or fine-tune a model. With no arguments, a short run on handwritten digits."""
 
 import argparse
-import os
 import shlex
 from dataclasses import fields
 from pathlib import Path
@@ -77,13 +76,14 @@ def options_from(args: argparse.Namespace) -> Options:
 
 def _range_test(options: Options, plot: Path | None) -> int:
     from timm_foldnet.figures import FORMATS
+    from timm_foldnet.training.hardware import is_first_process
     from timm_foldnet.training.plots import plot_range_test
     from timm_foldnet.training.range_test import SPAN, range_test
 
     if plot:
         check_target(plot, FORMATS)
     sweep = range_test(options)
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         lowest = sweep.divergence / SPAN
         print(f"The loss stops falling at {sweep.divergence:.3g}. Choose an --lr from {lowest:.3g} up to that.")
         if plot:

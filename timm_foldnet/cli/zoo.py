@@ -1,7 +1,6 @@
 """Train, verify, push and pull the model zoo."""
 
 import argparse
-import os
 from pathlib import Path
 
 from timm_foldnet.cli import arguments
@@ -57,6 +56,7 @@ def run(args: argparse.Namespace) -> int | None:
 
 def train(args: argparse.Namespace) -> None:
     """Work through the queue of checkpoints. The same command resumes."""
+    from timm_foldnet.training.hardware import is_first_process
     from timm_foldnet.zoo.queue import Job, work_through
 
     known = {entry.name: (entry,) for queue in QUEUES.values() for entry in queue} | QUEUES
@@ -65,7 +65,7 @@ def train(args: argparse.Namespace) -> None:
         raise FoldNetError(f"no queue or checkpoint is called {unknown[0]!r}. Choose from: {choices}")
     job = Job(args.hub, args.work, dict(args.data), args.budget, args.epochs, args.time_limit, args.improve, args.again)
     for line in work_through([entry for name in args.names or ["zoo"] for entry in known[name]], job):
-        if os.environ.get("RANK", "0") == "0":
+        if is_first_process():
             print(line, flush=True)
 
 

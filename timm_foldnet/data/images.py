@@ -15,23 +15,8 @@ from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError, brief
 
-# HEIC is listed so that a phone's photos are refused by name, and not passed over.
-SUFFIXES = {
-    ".heic",
-    ".heif",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
-}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"}
+SUFFIXES |= {".heic", ".heif"}  # so that a phone's photos are refused by name, and not passed over
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")
 MAX_PIXELS = 120_000_000
 

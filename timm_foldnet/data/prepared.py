@@ -8,15 +8,14 @@ from timm_foldnet.data.cache import write_pixels
 from timm_foldnet.data.dataset import Dataset, array_split, file_fingerprint
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.errors import FoldNetError, brief
-from timm_foldnet.files import read_json, write_json
+from timm_foldnet.files import check_free, read_json, write_json
 
 INDEX = "prepared.json"
 FORMAT_VERSION = 1
 
 
 def prepare(dataset: Dataset, preprocessing: Preprocessing, folder: Path) -> None:
-    if folder.exists() and any(folder.iterdir()):
-        raise FoldNetError(f"{folder} is not empty. Choose another --output")
+    check_free(folder)
     folder.mkdir(parents=True, exist_ok=True)
     for name, split in dataset.splits.items():
         write_pixels(split, preprocessing, folder / f"{name}.pixels.npy")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import TextIO
 
 from timm_foldnet.deploy.prediction import Prediction
+from timm_foldnet.tables import as_cell
 
 
 def _json(prediction: Prediction) -> str:
@@ -13,11 +14,6 @@ def _json(prediction: Prediction) -> str:
     return json.dumps(
         {"file": prediction.file, "classes": classes} | ({"error": prediction.error} if prediction.error else {})
     )
-
-
-def _cell(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe keeps it text."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def write_text(predictions: Iterable[Prediction], out: TextIO) -> None:
@@ -31,9 +27,9 @@ def write_csv(predictions: Iterable[Prediction], out: TextIO) -> None:
     writer = csv.writer(out)
     writer.writerow(["file", "rank", "label", "probability", "error"])
     for prediction in predictions:
-        file = _cell(prediction.file)
+        file = as_cell(prediction.file)
         for rank, (name, share) in enumerate(prediction.classes, 1):
-            writer.writerow([file, rank, _cell(name), f"{share:.6f}", ""])
+            writer.writerow([file, rank, as_cell(name), f"{share:.6f}", ""])
         if prediction.error:
             writer.writerow([file, "", "", "", prediction.error])
 

@@ -15,7 +15,6 @@ from timm_foldnet.data.images import Preprocessing, read_image
 from timm_foldnet.data.labels import readable
 from timm_foldnet.data.loading import in_workers, to_device
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.fast import optimize
 from timm_foldnet.progress import tracked
 from timm_foldnet.training import hardware
 from timm_foldnet.training.evaluation import class_names, inference_batch, model_preprocessing
@@ -74,8 +73,7 @@ def predict(
     total, names, preprocessing = count_files(inputs), readable(class_names(model)), model_preprocessing(model)
     size = batch_size or inference_batch(preprocessing.input_size[1:], device)
     model = model.to(device).eval()
-    if hardware.fast_path_pays(model, preprocessing.input_size, total, device, False) if fast is None else fast:
-        optimize(model)
+    hardware.speed_up(model, fast, preprocessing.input_size, total, device, training=False)
     files, decode, started = _files(inputs), _Decoder(preprocessing), time.perf_counter()
     first = decode(list(islice(files, size)))
     quick = device.type == "cpu" and hardware.cores() <= 2 and time.perf_counter() - started < size * QUICK_DECODE

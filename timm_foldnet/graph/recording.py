@@ -123,9 +123,8 @@ def record(model: nn.Module, example: Example = None) -> list[Operation]:
         id(p): nn.Parameter(torch.empty_like(p, device="meta"), requires_grad=False) for p in parameters
     }
     kept = (tensor for module in model.modules() for tensor in _tensors(vars(module)) if not tensor.is_leaf)
-    hollow |= {
-        id(tensor): torch.empty_like(tensor.detach(), device="meta") for tensor in kept
-    }  # deepcopy refuses these
+    # deepcopy refuses tensors that are not leaves.
+    hollow |= {id(tensor): torch.empty_like(tensor.detach(), device="meta") for tensor in kept}
     model = copy.deepcopy(model, hollow).eval()
     recorder = _Recorder(model, inputs)
     for name, module in model.named_modules():

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.files import read_json, write_json
+from timm_foldnet.files import check_free, read_json, write_json
 
 FORMAT_VERSION = 1
 STUDY, RESULTS, RUNS = "study.json", "results", "runs"
@@ -32,8 +32,7 @@ def identity(dataset: Dataset) -> dict[str, str]:
 def claim(folder: Path, kind: str, data: dict[str, str], fixed: dict[str, Any], grid: dict[str, Any]) -> None:
     """Start the study, or check that the folder holds this one. The `grid` may change between calls; `fixed` not."""
     study = json.loads(json.dumps({"kind": kind, "data": data, "fixed": fixed, "grid": grid}))
-    if folder.exists() and not (folder / STUDY).exists() and any(not f.name.startswith(".") for f in folder.iterdir()):
-        raise FoldNetError(f"{folder} holds files that are not from a study. Choose another --output")
+    check_free(folder, STUDY)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if any((folder / RUNS).glob("*/*.safetensors")) or any(r["status"] != FAILED for r in results(folder).values()):

@@ -10,7 +10,7 @@ from typing import Any
 from timm_foldnet.files import write_bytes
 from timm_foldnet.progress import duration
 from timm_foldnet.studies import folder as store
-from timm_foldnet.tables import as_text, table
+from timm_foldnet.tables import as_cell, as_text, table
 
 REPORT, TABLE = "report.md", "runs.csv"
 
@@ -51,8 +51,7 @@ def _csv(runs: dict[str, dict[str, Any]], results: dict[str, store.Result]) -> s
         }
         row = {"run": name, **columns, "status": results[name]["status"], **scores, "seconds": last.get("seconds")}
         row["lr"] = results[name].get("training", {}).get("lr")
-        # A spreadsheet would run a cell that starts like a formula.
-        rows.append({key: f"'{v}" if isinstance(v, str) and v[:1] in "=+-@" else v for key, v in row.items()})
+        rows.append({key: as_cell(value) for key, value in row.items()})
     writer = csv.DictWriter(content := io.StringIO(), list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)

@@ -17,7 +17,6 @@ from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import match, readable
 from timm_foldnet.data.loading import Loader, to_device
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.fast import optimize
 from timm_foldnet.models.storage import label_names
 from timm_foldnet.progress import tracked
 from timm_foldnet.training import hardware
@@ -131,11 +130,10 @@ def evaluate(
     labels = match(data.labels, dataset.classes, names)
     rows = np.arange(len(labels))[:: math.ceil(len(labels) / (limit or len(labels)))]
     model.to(accelerator.device)
-    if fast is None:
-        fast = hardware.fast_path_pays(model, preprocessing.input_size, len(rows), accelerator.device, training=False)
+    hardware.speed_up(model, fast, preprocessing.input_size, len(rows), accelerator.device, training=False)
     pixels = load_pixels(data, preprocessing, stream=True if limit else None)
     loader = Loader(pixels, accelerator.device, hardware.default_workers())
-    scores = score(optimize(model) if fast else model, loader, labels, rows, preprocessing, accelerator, batch_size)
+    scores = score(model, loader, labels, rows, preprocessing, accelerator, batch_size)
     if not np.isfinite(scores.losses).all():
         raise FoldNetError("the model's outputs are not finite. Check its weights, or use --amp-dtype float32")
     return scores, readable(names)

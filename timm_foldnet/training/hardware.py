@@ -1,12 +1,10 @@
-"""Choices that depend on the machine: precision, threads, the fast path, and whether a batch fits."""
+"""Choices that depend on the machine: precision, threads and the fast path."""
 
 import atexit
 import math
 import os
 import platform
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,8 +14,8 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedDataParallelKwargs
 
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.fast import optimize
 from timm_foldnet.models.foldnet import FoldNet
-from timm_foldnet.models.recompute import KeptStatistics
 
 PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 # Activations (images x positions x width x depth) that the plain model handles in the time that compiling takes.
@@ -57,7 +55,7 @@ def start(precision: str, threads: int | None = None, trackers: list[str] | None
     if accelerator.device.type == "cpu" and threads is None and os.environ.get("OMP_NUM_THREADS") == "1":
         # The launchers set one thread by default, which would leave the other cores idle.
         launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "LOCAL_WORLD_SIZE" in os.environ
-        threads = max(1, cores() // _local_processes()) if launched else None
+        threads = max(1, cores() // local_processes()) if launched else None
     if threads:
         torch.set_num_threads(threads)
     torch.backends.cudnn.benchmark = True
@@ -82,20 +80,32 @@ def cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def _local_processes() -> int:
+def local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def is_first_process() -> bool:
+    """For printing once under a launcher, where no Accelerator is at hand."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def default_workers() -> int:
-    return min(8, max(1, cores() // _local_processes()))
+    return min(8, max(1, cores() // local_processes()))
 
 
-def fast_path_pays(model: Any, input_size: tuple[int, ...], images: int, device: torch.device, training: bool) -> bool:
-    """Whether the work outweighs compiling. It ignores the compiler's cache, so that a rerun takes the same path."""
-    if not isinstance(model, FoldNet) or model.block != "conv":
-        return False
-    work = images * math.prod(input_size[1:]) / model.patch_size**2 * model.num_features * len(model.blocks)
-    return work > _BREAK_EVEN.get((device.type, training), math.inf)
+def speed_up(
+    model: Any, asked: bool | None, input_size: tuple[int, ...], images: int, device: torch.device, training: bool
+) -> bool:
+    """Switch to the fast path if asked to or, by default, if the work outweighs compiling. Returns whether it did.
+
+    The default ignores the compiler's cache, so that a rerun takes the same path.
+    """
+    if asked is None and isinstance(model, FoldNet) and model.block == "conv":
+        work = images * math.prod(input_size[1:]) / model.patch_size**2 * model.num_features * len(model.blocks)
+        asked = work > _BREAK_EVEN.get((device.type, training), math.inf)
+    if asked:
+        optimize(model)
+    return bool(asked)
 
 
 def guard_small_convolutions(model: torch.nn.Module) -> None:
@@ -116,37 +126,3 @@ def _guarded(conv: torch.nn.Conv2d, x: torch.Tensor) -> torch.Tensor:
         return type(conv).forward(conv, x)
     with torch.autocast("cpu", enabled=False):
         return type(conv).forward(conv, x.float())
-
-
-def activation_bytes(model: Any, images: torch.Tensor) -> int:
-    """The memory that a forward pass over `images` keeps for its backward pass."""
-    sizes: dict[int, int] = {}
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with KeptStatistics(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        model(images)
-    return sum(sizes.values())
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    free, process = psutil.virtual_memory().available // _local_processes(), psutil.Process()
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
-        with suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()) // _local_processes() - process.memory_info().rss)
-    if hasattr(psutil, "RLIMIT_AS") and (limit_bytes := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        free = min(free, limit_bytes - process.memory_info().vms)
-    return free
-
-
-def batch_fits(model: Any, input_size: tuple[int, ...], batch: int, accelerator: Accelerator) -> bool:
-    """Estimated from the activations of two and of four images, leaving room for the optimizer and for slack."""
-    with accelerator.autocast():
-        two, four = (activation_bytes(model, torch.zeros(n, *input_size, device=accelerator.device)) for n in (2, 4))
-    weights = sum(p.nbytes for p in model.parameters())
-    return (four - two) / 2 * batch + 6 * weights < 0.7 * free_bytes(accelerator.device)

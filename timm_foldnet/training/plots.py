@@ -14,16 +14,12 @@ MAX_NAMED_CLASSES = 50
 
 
 def plot_curves(history: list[dict[str, Any]], split: str, path: Path) -> None:
-    figure = Figure((9, 3.5), layout="constrained")
-    epochs = [row["epoch"] for row in history]
-    for axes, (key, title) in zip(
-        figure.subplots(1, 2), (("loss", "loss"), ("top1", "top-1 accuracy (%)")), strict=True
-    ):
+    (figure, grid), epochs = panels(1, 2, (4.5, 3.5)), [row["epoch"] for row in history]
+    for axes, key, title in zip(grid, ("loss", "top1"), ("loss", "top-1 accuracy (%)"), strict=True):
         axes.plot(epochs, [row[f"train_{key}"] for row in history], ".-", label="train")
         axes.plot(epochs, [row[f"eval_{key}"] for row in history], ".-", label=split)
         axes.set(xlabel="epoch", ylabel=title)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.3)
         axes.legend()
     save(figure, path)
 

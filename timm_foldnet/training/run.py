@@ -12,9 +12,8 @@ from accelerate import Accelerator
 from timm_foldnet.data.cache import load_pixels
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.errors import FoldNetError, brief
-from timm_foldnet.fast import optimize
 from timm_foldnet.progress import say
-from timm_foldnet.training import hardware, run_folder
+from timm_foldnet.training import hardware, memory, run_folder
 from timm_foldnet.training.batches import Batches
 from timm_foldnet.training.learner import Learner
 from timm_foldnet.training.loop import Loop
@@ -122,12 +121,12 @@ def _shared_checkpoint(folder: Path, accelerator: Accelerator) -> tuple[dict[str
 def prepare_model(plan: Plan, options: Options, images: int, state: State, accelerator: Accelerator) -> list[str]:
     """Move the model to the device and choose how it runs. Returns the choices in words."""
     model, size = plan.model.to(accelerator.device), plan.preprocessing.input_size
-    fast, notes = options.optimize, []
-    if hardware.fast_path_pays(model, size, images, accelerator.device, training=True) if fast is None else fast:
-        optimize(model)  # before the estimate of memory, since it needs less
+    notes = []
+    # This comes before the estimate of memory, since the fast path needs less.
+    if hardware.speed_up(model, options.optimize, size, images, accelerator.device, training=True):
         notes.append("fast path (its first use compiles for up to half a minute)")
     try:
-        fits = hardware.batch_fits(model, size, plan.recipe.batch_size // accelerator.num_processes, accelerator)
+        fits = memory.batch_fits(model, size, plan.recipe.batch_size // accelerator.num_processes, accelerator)
     except (RuntimeError, ValueError, AssertionError) as error:
         raise FoldNetError(
             f"{plan.model_name} cannot take {size[1]}x{size[2]} images ({brief(error)}). Set --img-size"

@@ -15,7 +15,8 @@ from safetensors.torch import save
 from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError, brief
-from timm_foldnet.files import check_version, read_json, write_bytes, write_json
+from timm_foldnet.files import check_free, check_version, read_json, write_bytes, write_json
+from timm_foldnet.models.weights import WEIGHTS
 from timm_foldnet.training.recipes import Recipe
 
 FORMAT_VERSION = 1
@@ -52,8 +53,7 @@ def stopped_early(history: list[dict[str, Any]], patience: int) -> bool:
 @contextmanager
 def claimed(folder: Path, config: dict[str, Any]) -> Iterator[None]:
     """Hold the folder for the run with this config. It must be new, empty, or that same run's."""
-    if folder.exists() and not (folder / RUN).exists() and any(not f.name.startswith(".") for f in folder.iterdir()):
-        raise FoldNetError(f"{folder} holds files that are not from a run. Choose another --output")
+    check_free(folder, RUN)
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", blocking=False)
     try:
@@ -62,7 +62,7 @@ def claimed(folder: Path, config: dict[str, Any]) -> Iterator[None]:
         raise FoldNetError(f"another run is using {folder}. Wait for it, or choose another --output") from None
     try:
         config = json.loads(json.dumps({"format_version": FORMAT_VERSION, **config}))
-        if (folder / CHECKPOINT).exists() or (folder / "model.safetensors").exists():
+        if (folder / CHECKPOINT).exists() or (folder / WEIGHTS).exists():
             _check_same(folder, read_json(folder / RUN, FORMAT_VERSION), config)
         else:  # no work is stored yet
             write_json(folder / RUN, config)

@@ -12,7 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from timm.models._hub import hf_split
 
 from timm_foldnet.errors import FoldNetError, brief
-from timm_foldnet.files import read_json, replacing, write_bytes, write_json
+from timm_foldnet.files import check_free, read_json, replacing, write_bytes, write_json
 from timm_foldnet.models import storage
 from timm_foldnet.models.weights import CONFIG, FORMAT_VERSION, PUBLISHED, RECORD, WEIGHTS
 from timm_foldnet.training.run_folder import RUN
@@ -95,8 +95,8 @@ def pull(name: str, output: Path | None = None) -> Path:
     """Fetch a timm model into the Hub's cache, check that it loads, and return its folder or a copy in `output`."""
     repo, revision = hf_split(name.removeprefix("hf-hub:"))
     check_name(repo)
-    if output and output.exists() and any(output.iterdir()):
-        raise FoldNetError(f"{output} is not empty. Choose another --output")
+    if output:
+        check_free(output)
     with _hub_errors(f"fetch {repo}"):
         folder = Path(hf_hub_download(repo, CONFIG, revision=revision)).parent
         hf_hub_download(repo, WEIGHTS, revision=folder.name)  # the folder is named for its commit

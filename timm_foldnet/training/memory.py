@@ -1,0 +1,46 @@
+"""Whether a batch fits the device's memory."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from accelerate import Accelerator
+
+from timm_foldnet.models.recompute import KeptStatistics
+from timm_foldnet.training.hardware import local_processes
+
+
+def activation_bytes(model: Any, images: torch.Tensor) -> int:
+    """The memory that a forward pass over `images` keeps for its backward pass."""
+    sizes: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with KeptStatistics(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(images)
+    return sum(sizes.values())
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free, process = psutil.virtual_memory().available // local_processes(), psutil.Process()
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path(limit).read_text()) // local_processes() - process.memory_info().rss)
+    if hasattr(psutil, "RLIMIT_AS") and (limit_bytes := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        free = min(free, limit_bytes - process.memory_info().vms)
+    return free
+
+
+def batch_fits(model: Any, input_size: tuple[int, ...], batch: int, accelerator: Accelerator) -> bool:
+    """Estimated from the activations of two and of four images, leaving room for the optimizer and for slack."""
+    with accelerator.autocast():
+        two, four = (activation_bytes(model, torch.zeros(n, *input_size, device=accelerator.device)) for n in (2, 4))
+    weights = sum(p.nbytes for p in model.parameters())
+    return (four - two) / 2 * batch + 6 * weights < 0.7 * free_bytes(accelerator.device)
