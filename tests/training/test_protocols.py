@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -24,10 +25,19 @@ def test_the_recipes_follow_the_complexity_paper():
     assert factors == pytest.approx([0.05 + 0.95 * share for share in (0, 0.5, 1, 0.5, 0, 0.25, 0.5, 0.25, 0)])
 
 
-@given(st.integers(0, 1000), st.integers(10, 50))
-def test_a_drawn_rate_lies_just_before_the_loss_turns(seed, turn):
-    sweep = Sweep([1.2**i for i in range(60)], [abs(i - turn) for i in range(60)])
-    assert sweep.divergence == 1.2**turn and 0.99 / SPAN < sweep.draw(seed) / sweep.divergence < 1.01
+@given(st.integers(0, 1000), st.integers(60, 110), st.floats(0, 0.1))
+def test_a_drawn_rate_lies_before_the_first_turn_of_the_loss(seed, turn, deeper):
+    """After diverging, the loss falls into a second valley, which may be the deeper one."""
+    losses = np.interp(range(200), [0, turn, turn + 20, turn + 45, turn + 70, 199], [3, 2, 3, 2 - deeper, 2, 4])
+    sweep = Sweep([1.05**i for i in range(200)], losses.tolist())
+    assert 0.8 * turn < sweep.rates.index(sweep.divergence) <= turn and not sweep.still_falling
+    assert 0.99 / SPAN < sweep.draw(seed) / sweep.divergence < 1.01
+
+
+def test_a_range_test_that_misses_the_turn_says_where_to_look(cli, refused):
+    flags = "train", *TINY, "--recipe", "sgd", "--batch-size", 64, "--lr-range-test"
+    assert "still falling at 0.03. Run the test again" in cli(*flags, "--lr", 3e-4)[1]
+    assert "fell at no rate from 100 on" in refused(*flags, "--lr", 1e4)
 
 
 def test_the_range_test_finds_a_rate_that_trains(cli, tmp_path):

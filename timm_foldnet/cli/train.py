@@ -85,7 +85,10 @@ def _range_test(options: Options, plot: Path | None) -> int:
     sweep = range_test(options)
     if is_first_process():
         lowest = sweep.divergence / SPAN
-        print(f"The loss stops falling at {sweep.divergence:.3g}. Choose an --lr from {lowest:.3g} up to that.")
+        if sweep.still_falling:
+            print(f"The loss was still falling at {sweep.rates[-1]:.3g}. Run the test again with that as --lr.")
+        else:
+            print(f"The loss stops falling at {sweep.divergence:.3g}. Choose an --lr from {lowest:.3g} up to that.")
         if plot:
             plot_range_test(sweep, lowest, plot)
     return 0

@@ -14,8 +14,10 @@ from timm_foldnet.training.plan import make_plan
 from timm_foldnet.training.run import open_batches, prepare_model
 from timm_foldnet.training.run_folder import State
 
-STEPS, LOWEST, HIGHEST = 100, 1e-5, 100.0
-WINDOW = 9  # steps that each loss is averaged over. The window is centred, so that it does not delay the rise
+# With many classes, a quicker sweep learns too little to stand out from the batches' noise.
+STEPS, REACH = 200, 100.0  # the rate goes from this factor below the recipe's own to this factor above it
+LEVEL = 0.15  # the loss has stopped falling when no more than this share of its fall is left
+WINDOW = 17  # steps that each loss is averaged over. The window is centred, so that it does not delay the rise
 SPAN = 4.0  # rates are drawn from up to this factor below divergence
 HOPELESS = 3.0  # times the first loss, at which the test ends early
 
@@ -32,8 +34,17 @@ class Sweep:
 
     @property
     def divergence(self) -> float:
-        """The rate with the lowest loss. Beyond it, steps do more harm than good."""
-        return self.rates[int(np.argmin(self.smoothed))]
+        """The first rate at which the loss has stopped falling.
+
+        The lowest loss would not do. A network with BatchNorm often recovers from its first divergence, and has
+        a second valley at rates that are far too high to train with.
+        """
+        losses = np.array(self.smoothed)
+        return self.rates[int(np.argmax(losses <= losses.min() + LEVEL * (losses[0] - losses.min())))]
+
+    @property
+    def still_falling(self) -> bool:
+        return len(self.losses) == STEPS and int(np.argmin(self.smoothed)) >= STEPS - WINDOW // 2
 
     def draw(self, seed: int) -> float:
         """A rate from just before divergence, uniform on a logarithmic scale."""
@@ -50,7 +61,7 @@ def range_test(options: Options) -> Sweep:
     batches, state = open_batches(plan, options, accelerator), State()
     prepare_model(plan, options, STEPS * batches.images_per_step, state, accelerator)
     learner = Learner(plan.model, plan.recipe, accelerator, options.seed, state.grad_checkpointing)
-    rates, losses = np.geomspace(LOWEST, HIGHEST, STEPS).tolist(), list[float]()
+    rates, losses = (plan.recipe.lr * np.geomspace(1 / REACH, REACH, STEPS)).tolist(), list[float]()
     with closing(batches.starting_at(0)) as stream:
         for step, rate in enumerate(rates):
             loss, _, images = accelerator.reduce(learner.step(step, rate / plan.recipe.lr, stream), "sum").tolist()
@@ -58,6 +69,8 @@ def range_test(options: Options) -> Sweep:
                 break
             losses.append(loss / images)
     sweep = Sweep(rates[: len(losses)], losses)
-    if len(losses) < WINDOW or sweep.divergence < rates[WINDOW]:
-        raise FoldNetError("in the range test the loss fell at no learning rate. Check the data, or set --lr")
+    if len(losses) < WINDOW or np.argmin(sweep.smoothed) < WINDOW // 2:
+        raise FoldNetError(
+            f"in the range test the loss fell at no rate from {rates[0]:.3g} on. Check the data, or set a lower --lr"
+        )
     return sweep
