@@ -16,6 +16,7 @@ from scipy import sparse
 from timm_foldnet.data.dataset import Dataset, Split
 from timm_foldnet.studies.complexity import orders, trials
 from timm_foldnet.studies.complexity.design import presets
+from timm_foldnet.training.options import Options
 
 CLASSES, LABELS = 20_000, 14_000_000
 
@@ -27,7 +28,8 @@ def _plan() -> dict[str, Any]:
     confusion = sparse.random_array((CLASSES, CLASSES), density=25 / CLASSES, format="csr", rng=random) / 50
     order = [orders.easy_first_order(np.ones(CLASSES, bool), 0, confusion, 2)]
     design = presets()["paper"][1]
-    study = trials.Study(trials.settled(replace(design, steps=(*design.steps, CLASSES)), order), "", dataset, order)
+    design = trials.settled(replace(design, steps=(*design.steps, CLASSES)), order)
+    study = trials.Study(design, Options(dataset=dataset), order)
     planned = study.trials()
     study.claim(folder)
     largest = planned[-1].options.subset

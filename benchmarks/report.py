@@ -8,9 +8,8 @@ from typing import Any
 from benchmarks.commands import TARGET
 from benchmarks.harness import RESULTS, ROOT, load
 from timm_foldnet import paper
-from timm_foldnet.studies.folder import read_study
 from timm_foldnet.studies.folding.analysis import finished_runs
-from timm_foldnet.studies.folding.design import Design
+from timm_foldnet.studies.folding.design import read_design
 from timm_foldnet.studies.folding.report import tables as folding_tables
 from timm_foldnet.tables import markdown_table as table
 
@@ -69,8 +68,7 @@ def _families(rows: list[Any]) -> str:
 
 def _folding() -> dict[str, str]:
     """The stored folding study, and the paper's gains over d = 1."""
-    study = read_study(folder := RESULTS / "folding")
-    design = Design(**study["fixed"], **study["grid"])
+    design = read_design(folder := RESULTS / "folding")
     ours = folding_tables(design.cells(), finished_runs(design, folder), {})
     lines = [["data", "model", "d = 1", "gain at d = 2", "at d = 3", "at d = 4"]]
     for data, scores in (("CIFAR-10", paper.CIFAR10_TOP1), ("Tiny ImageNet", paper.TINY_IMAGENET_TOP1)):

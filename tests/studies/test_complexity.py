@@ -1,6 +1,7 @@
 import json
 import math
 import shlex
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
-from support import TINY
+from support import ROOT, TINY
 
 from timm_foldnet import incoherence
 from timm_foldnet.data.dataset import Dataset, array_split
@@ -21,7 +22,7 @@ from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity import ambiguity, orders, pilot
 from timm_foldnet.studies.complexity.design import Design, presets
 from timm_foldnet.studies.complexity.networks import Network, matched, parse_series
-from timm_foldnet.training import hardware
+from timm_foldnet.training import hardware, options
 
 SMALL = shlex.split(
     "study complexity --data digits --img-size 8 --classes 2 10 --fixed --repeats 1 --min-steps 30 --epochs 2 -b 16 "
@@ -103,11 +104,46 @@ def test_a_study_draws_rates_fits_lines_and_keeps_its_order(cli, tmp_path):
     assert "12 runs, 0 to do" in cli(*flags)[2] and cli("study", "report", tmp_path)[1] == out
 
 
+def test_a_run_that_resumes_keeps_its_rate(cli, tmp_path):
+    flags = *SMALL, *ONE, "--classes", 3, "--output", tmp_path
+    cli(*flags)
+    before, (rates,), (result,) = store.results(tmp_path), tmp_path.glob("rates/*.json"), tmp_path.glob("results/*")
+    sweep = json.loads(rates.read_text())
+    rates.write_text(json.dumps(sweep | {"rates": [2 * rate for rate in sweep["rates"]]}))
+    result.unlink()
+    assert cli(*flags)[0] == 0 and store.results(tmp_path) == before
+
+
+def test_a_folder_of_format_1_reports_and_takes_another_repeat(cli, tmp_path):
+    shutil.copytree(ROOT / "tests" / "studies" / "format1", tmp_path, dirs_exist_ok=True)
+    stored = store.results(tmp_path)
+    assert f"| {store.top1(*stored.values()):.1f} |" in cli("study", "report", tmp_path)[1]
+    assert "2 runs, 1 to do" in cli(*SMALL, *ONE, "--classes", 3, "--repeats", 2, "--output", tmp_path)[2]
+    assert stored.items() < store.results(tmp_path).items()
+
+
 def test_a_diverged_model_stands_in_the_table_beside_the_others(cli, tmp_path):
     assert cli(*SMALL, "--compare", "base_resnet4:width=4", "foldnet2_h8_n2", "--lr", 0.1, "--output", tmp_path)[0] == 0
     store.write_result(tmp_path, "foldnet2_h8_n2-growing-k2-order0-repeat0", {"status": "diverged", "error": "NaN"})
     out = cli("study", "report", tmp_path)[1]
     assert "| - (1 diverged) |" in out and "1 diverged" in out.splitlines()[2] and not (tmp_path / "rates").exists()
+
+
+def test_a_presets_total_that_starts_past_the_classes_is_left_out(cli, tmp_path):
+    flags = "study", "complexity", "--img-size", 8, *ONE, "--classes", 8, 10, "--plan", "--output", tmp_path
+    code, _, err = cli(*flags, "--data", "digits")
+    assert code == 0 and "1,000 images in all" in err and "4,000" not in err
+
+
+def test_a_study_opens_its_data_once_and_takes_the_named_column(cli, refused, digit_folder, tmp_path, monkeypatch):
+    shutil.copytree(digit_folder / "train", data := tmp_path / "data")
+    rows = [f"{path.relative_to(data)},{path.parent.name},x" for path in data.rglob("*.png")]
+    (data / "labels.csv").write_text("\n".join(["filename,digit,writer", *rows]))
+    flags = *SMALL, *ONE, "--data", data, "--classes", 2, 3, "--output", tmp_path / "study"
+    assert "--target-key" in refused(*flags)
+    opened = []
+    monkeypatch.setattr(options, "open_dataset", lambda *source: opened.append(source) or open_dataset(*source))
+    assert "2 finished" in cli(*flags, "--target-key", "digit")[1] and len(opened) == 1
 
 
 def test_early_stopping_chooses_on_held_out_images_and_scores_on_others(cli, tmp_path):

@@ -16,6 +16,7 @@ from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.folding.analysis import Run, against_incoherence, effect
 from timm_foldnet.studies.folding.design import PRESETS, Cell, trials
 from timm_foldnet.studies.statistics import mean, slope
+from timm_foldnet.training.options import Options
 
 SMALL = shlex.split(
     "study folding --data digits --folds 1 3 --depths 3 --widths 8 --epochs 2 --amp-dtype float32 --jobs 1"
@@ -27,7 +28,7 @@ def scores(folder):
 
 
 def test_the_presets_are_the_papers_experiments():
-    table1, figure9, table2 = (trials(PRESETS[name][1], "any") for name in ("table1", "figure9", "table2"))
+    table1, figure9, table2 = (trials(PRESETS[name][1], Options()) for name in ("table1", "figure9", "table2"))
     assert len(table1) == 24 * 2 * 3 and {t.options.recipe for t in (*table1, *figure9, *table2)} == {"paper"}
     assert {"foldnet4_h256_n45-seed2", "foldnet3_h64_n34-seed0"} <= {t.name for t in table1}
     assert [t.options.model for t in figure9] == [f"foldnet{d}_h256_n32" for d in (1, 2, 3, 4)]

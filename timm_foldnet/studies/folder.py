@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,17 @@ def identity(dataset: Dataset) -> dict[str, str]:
     return {"name": dataset.name, "digest": digest.hexdigest()[:16]}
 
 
+def locked(folder: Path) -> AbstractContextManager[Any]:
+    """Hold this to write the folder's own files. Shards that share it may start or end together."""
+    return FileLock(folder / ".lock")
+
+
 def claim(folder: Path, kind: str, data: dict[str, str], fixed: dict[str, Any], grid: dict[str, Any]) -> None:
     """Start the study, or check that the folder holds this one. The `grid` may change between calls; `fixed` not."""
     study = json.loads(json.dumps({"kind": kind, "data": data, "fixed": fixed, "grid": grid}))
     check_free(folder, STUDY)
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
+    with locked(folder):
         if any((folder / RUNS).glob("*/*.safetensors")) or any(r["status"] != FAILED for r in results(folder).values()):
             _check_same(folder, study, "To start a new one, choose another --output")
         write_json(folder / STUDY, {"format_version": FORMAT_VERSION, **study})

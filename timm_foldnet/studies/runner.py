@@ -14,6 +14,7 @@ import psutil
 import torch
 from filelock import FileLock, Timeout
 
+from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.errors import Diverged, FoldNetError, brief
 from timm_foldnet.files import read_json
 from timm_foldnet.progress import say
@@ -70,9 +71,9 @@ def carry_out(trials: Sequence[Trial], folder: Path, sitting: Sitting) -> int | 
     pending = sitting.pending(trials, folder)
     jobs, threads = sitting.processes(len(pending))
     pending = [replace(t, options=replace(t.options, threads=threads, amp_dtype=sitting.amp_dtype)) for t in pending]
-    task = pending, folder, sitting.deadline, time.time()
     if jobs == 1:
-        return _work(*task)
+        return _work(pending, folder, sitting.deadline, time.time())
+    task = _with_dataset(pending, None), folder, sitting.deadline, time.time()  # pickling it would copy its pixels
     workers = [multiprocessing.get_context("spawn").Process(target=_worker, args=task) for _ in range(jobs)]
     received: list[int] = []
 
@@ -101,7 +102,12 @@ def carry_out(trials: Sequence[Trial], folder: Path, sitting: Sitting) -> int | 
 def _worker(trials: Sequence[Trial], folder: Path, deadline: float | None, began: float) -> None:
     if hasattr(os, "setpgrp"):  # Ctrl-C then arrives once, from the parent
         os.setpgrp()
-    _work(trials, folder, deadline, began)
+    _work(_with_dataset(trials, trials[0].options.opened()), folder, deadline, began)
+
+
+def _with_dataset(trials: Sequence[Trial], dataset: Dataset | None) -> list[Trial]:
+    """A study's runs share their data. Listing its files for each of them could take longer than the run."""
+    return [replace(trial, options=replace(trial.options, dataset=dataset)) for trial in trials]
 
 
 def _work(trials: Sequence[Trial], folder: Path, deadline: float | None, began: float) -> int | None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from timm_foldnet.data.dataset import Dataset
+from timm_foldnet.data.sources import open_dataset
 from timm_foldnet.data.subsets import Subset
 
 
@@ -24,6 +26,7 @@ class Options:
     subset: Subset | None = None
     seed: int = 42
     # These say how to carry it out, and may change when it resumes.
+    dataset: Dataset | None = field(default=None, repr=False, compare=False)  # `data`, if it is open already
     output: Path | None = None
     amp_dtype: str = "auto"
     optimize: bool | None = None
@@ -35,3 +38,6 @@ class Options:
     checkpoint_interval: float = 120.0
     log_with: list[str] = field(default_factory=list)
     command: str = ""
+
+    def opened(self) -> Dataset:
+        return self.dataset or open_dataset(self.data, self.input_key, self.target_key)

@@ -13,7 +13,7 @@ from timm_foldnet.data.dataset import Dataset, Split, hold_out, naming_all_unrea
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import positions, readable
 from timm_foldnet.data.loading import Streamed
-from timm_foldnet.data.sources import locate, open_dataset
+from timm_foldnet.data.sources import locate
 from timm_foldnet.data.subsets import kept_rows
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models import storage
@@ -68,7 +68,7 @@ def make_plan(options: Options, processes: int) -> Plan:
     Recipe(**options.overrides)  # refuse a bad value before any download
     probe = storage.create(source, False, **options.model_kwargs)
 
-    dataset = open_dataset(options.data, options.input_key, options.target_key)
+    dataset = options.opened()
     dataset = options.subset.of(dataset) if options.subset else dataset
     stops_early = options.overrides.get("patience", RECIPES[recipe_name].patience)  # that must not look at test images
     train, monitor = _parts(dataset, options.holdout or (HOLDOUT if stops_early else None))

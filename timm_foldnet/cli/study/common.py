@@ -10,11 +10,13 @@ from typing import Any
 
 from timm_foldnet.cli import arguments, train
 from timm_foldnet.cli.study import report
+from timm_foldnet.data.sources import locate
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import duration, say
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.runner import Sitting, Trial, carry_out
 from timm_foldnet.training import hardware
+from timm_foldnet.training.options import Options
 from timm_foldnet.training.recipes import RECIPES
 
 NUMBERS: dict[str, Any] = {"nargs": "+", "type": arguments.positive}
@@ -40,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser, presets: Sequence[str]) -> No
     add("--img-size", type=arguments.positive, metavar="N", help="default: the preset's, else the images' own")
     add("--recipe", choices=[name for name in RECIPES if name != "finetune"], help="default: the preset's")
     add("--holdout", type=arguments.share, metavar="0.1", help="score on this share of the training images")
+    arguments.add_columns(parser)
     train.add_recipe(parser)
 
 
@@ -48,6 +51,12 @@ def changed(design: Any, args: argparse.Namespace, *names: str) -> Any:
     given = {n: value for n in ("recipe", "img_size", "holdout", *names) if (value := getattr(args, n)) is not None}
     own = design.overrides if args.recipe in (None, design.recipe) else {}
     return replace(design, **given, overrides=own | train.overrides_from(args))
+
+
+def data_options(args: argparse.Namespace, source: str) -> Options:
+    """What all runs share: the data, opened."""
+    options = Options(data=locate(source), input_key=args.input_key, target_key=args.target_key)
+    return replace(options, dataset=options.opened())
 
 
 def output(args: argparse.Namespace) -> Path:

@@ -4,20 +4,16 @@ import argparse
 import re
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from timm_foldnet.cli import arguments
-from timm_foldnet.cli.study import common, report
-from timm_foldnet.data.sources import locate, open_dataset
+from timm_foldnet.cli.study import common
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import say
-from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity import pilot
 from timm_foldnet.studies.complexity.design import Design, presets
 from timm_foldnet.studies.complexity.networks import parse_series
 from timm_foldnet.studies.complexity.orders import Regime
 from timm_foldnet.studies.complexity.trials import Study, class_orders, estimate, settled
-from timm_foldnet.studies.runner import Sitting, carry_out
 
 _PLAIN_FLAGS = (
     "per_class",
@@ -29,10 +25,6 @@ _PLAIN_FLAGS = (
     "orders",
     "repeats",
 )
-
-
-class _Paused(Exception):
-    """The pilot reached the time limit, or got the signal that is its argument."""
 
 
 def _regime(text: str) -> Regime:
@@ -82,20 +74,23 @@ def _design(args: argparse.Namespace) -> tuple[str, Design]:
     steps = (
         () if args.max_ambiguity and args.classes is None else design.steps if args.classes is None else args.classes
     )
-    return locate(source), replace(design, steps=steps, budget=design.budget if args.budget is None else args.budget)
+    return source, replace(design, steps=steps, budget=design.budget if args.budget is None else args.budget)
 
 
 def run(args: argparse.Namespace) -> int:
     sitting, folder, (source, design) = common.sitting_from(args), common.output(args), _design(args)
-    dataset = open_dataset(source)
-    order = class_orders(design, dataset, folder)
-    study = Study(settled(design, order), source, dataset, order)
+    base = common.data_options(args, source)
+    order = class_orders(design, dataset := base.opened(), folder)
+    if args.fixed is None:  # a preset's total that starts past the user's classes is no error of theirs
+        most = max(design.steps, default=len(order[0]))
+        design = replace(design, regimes=[regime for regime in design.regimes if regime.start <= most])
+    study = Study(settled(design, order), base, order)
     trials = study.trials()
     if args.pilot and not args.plan:
         study.claim(folder)
         try:
-            design = pilot.search(study.design, partial(_pilot_scores, study, folder / "pilot", sitting))
-        except _Paused as pause:
+            design = pilot.search(study.design, partial(pilot.trained, study, folder / "pilot", sitting))
+        except pilot.Paused as pause:
             say("The pilot has not finished. Run the same command to continue.")
             return 128 + pause.args[0] if pause.args[0] else 0
         study = replace(study, design=design)
@@ -108,14 +103,3 @@ def run(args: argparse.Namespace) -> int:
     for network, facts in zip(design.networks(), study.facts.values(), strict=True):
         say(f"model   {network.label}: {facts['parameters']:,} parameters")
     return common.conduct(args, sitting, trials, study.claim, partial(estimate, trials, dataset))
-
-
-def _pilot_scores(study: Study, folder: Path, sitting: Sitting, design: Design) -> list[float | None]:
-    study, sitting = replace(study, design=design), replace(sitting, shard=(0, 1))
-    study.claim(folder)
-    signal = carry_out(trials := study.trials(), folder, sitting)
-    report.written(folder)
-    results = [store.read_result(folder, trial.name) for trial in trials]
-    if signal or any(result["status"] == store.NOT_RUN for result in results):
-        raise _Paused(signal)
-    return [store.top1(result) if result["status"] == store.FINISHED else None for result in results]

@@ -7,7 +7,6 @@ from functools import partial
 
 from timm_foldnet.cli import arguments
 from timm_foldnet.cli.study import common
-from timm_foldnet.data.sources import locate, open_dataset
 from timm_foldnet.models.config import BLOCKS
 from timm_foldnet.progress import say
 from timm_foldnet.studies import folder as store
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     sitting, (source, design) = common.sitting_from(args), PRESETS[args.preset]
-    source, shapes = locate(args.data or source), list(design.shapes)
+    shapes = list(design.shapes)
     if args.depths:
         shapes = crossed(args.folds or list(dict.fromkeys(fold for fold, _ in shapes)), args.depths)
     elif args.folds:  # a folding length that the preset lacks takes the depths of d = 1
@@ -41,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     mixups = design.mixups if args.mixup is None else (None,)
     design = replace(common.changed(design, args, "block", "widths", "seeds"), shapes=shapes, mixups=mixups)
 
-    planned, data = trials(design, source), store.identity(open_dataset(source))
+    base = common.data_options(args, args.data or source)
+    planned, data = trials(design, base), store.identity(base.opened())
     say(f"study   {data['name']}, recipe {design.recipe}, {design.block} layers, seeds 0 to {design.seeds - 1}")
     if all(cell.wiring != 1 for cell in design.cells()):
         say("note    there is no d = 1 to measure gains over; add 1 to --folds for those")
@@ -49,4 +49,4 @@ def run(args: argparse.Namespace) -> int:
     grid = asdict(design)
     fixed = {key: grid.pop(key) for key in FIXED}
     claim = partial(store.claim, kind="folding", data=data, fixed=fixed, grid=grid)
-    return common.conduct(args, sitting, planned, claim, partial(estimate, design, source))
+    return common.conduct(args, sitting, planned, claim, partial(estimate, design, base))

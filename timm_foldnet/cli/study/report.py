@@ -3,8 +3,6 @@
 import argparse
 from pathlib import Path
 
-from filelock import FileLock
-
 from timm_foldnet.studies import folder as store
 
 
@@ -22,5 +20,5 @@ def written(folder: Path) -> str:
     from timm_foldnet.studies.complexity.report import report as complexity
     from timm_foldnet.studies.folding.report import report as folding
 
-    with FileLock(folder / ".lock"):  # shards that share a folder may end together
+    with store.locked(folder):
         return (folding if store.read_study(folder)["kind"] == "folding" else complexity)(folder)

@@ -83,7 +83,7 @@ def presets() -> dict[str, tuple[str | None, Design]]:
     """Each preset's dataset and design. The paper names ResNet4 and ResNet10; its other sizes are our choice."""
     small = Design(
         overrides={"epochs": 6, "warmup_epochs": 1.0},
-        img_size=32,
+        img_size=24,
         per_class=200,
         min_steps=180,
         series=[
@@ -95,6 +95,7 @@ def presets() -> dict[str, tuple[str | None, Design]]:
         budget=335_000,  # it gives a ResNet and a FoldNet that the series have too, so those runs are shared
         steps=(2, 6, 20, 63, 200),
         regimes=(Regime(), Regime(1000), Regime(4000, 20)),
+        repeats=4,
     )
     large = "base_resnet:stem_stride=4"
     full = Design(

@@ -6,11 +6,16 @@ They are scored on held-out training images, so the study's own images choose no
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity.design import Design
 from timm_foldnet.studies.complexity.networks import Network
 from timm_foldnet.studies.complexity.orders import Regime, exponential_steps
+from timm_foldnet.studies.complexity.report import report
+from timm_foldnet.studies.complexity.trials import Study
+from timm_foldnet.studies.runner import Sitting, carry_out
 from timm_foldnet.studies.statistics import slope
 
 STEP_POINTS = 10.0  # the fall in top-1 from one class step to the next
@@ -18,6 +23,23 @@ WORTHWHILE_POINTS = 1.0  # a series ends with the first size that gains less tha
 HOLDOUT = 0.2
 # Trains a design, and gives each run's top-1 in the order of its points, or None for a run with no score.
 Scorer = Callable[[Design], list[float | None]]
+
+
+class Paused(Exception):
+    """The pilot reached the time limit, or got the signal that is its argument."""
+
+
+def trained(study: Study, folder: Path, sitting: Sitting, design: Design) -> list[float | None]:
+    """With its first three arguments, the Scorer that really trains. Every shard runs the whole pilot."""
+    study = replace(study, design=design)
+    study.claim(folder)
+    signal = carry_out(trials := study.trials(), folder, replace(sitting, shard=(0, 1)))
+    with store.locked(folder):
+        report(folder)
+    results = [store.read_result(folder, trial.name) for trial in trials]
+    if signal or any(result["status"] == store.NOT_RUN for result in results):
+        raise Paused(signal)
+    return [store.top1(result) if result["status"] == store.FINISHED else None for result in results]
 
 
 def search(design: Design, top1: Scorer) -> Design:

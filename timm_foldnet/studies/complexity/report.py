@@ -1,16 +1,19 @@
 """A complexity study's report. Runs that failed or diverged are marked wherever a score stands."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 from timm_foldnet.studies.complexity.analysis import CLAIMS, NEAR, Claim, Findings
+from timm_foldnet.studies.complexity.design import Design
 from timm_foldnet.studies.complexity.networks import Network, short_name
 from timm_foldnet.studies.complexity.orders import Regime
 from timm_foldnet.studies.complexity.plots import plot
 from timm_foldnet.studies.reporting import write_report
 from timm_foldnet.studies.statistics import shown
 from timm_foldnet.tables import as_text, table
+from timm_foldnet.training.recipes import RECIPES
 
 METHOD = (
     "Top-1 is in percent. Beside a score, ± is one standard deviation over repeats and class orders, as is a plot's "
@@ -21,10 +24,10 @@ METHOD = (
 
 def report(folder: Path) -> str:
     """Write report.md, the table of runs and the plots from the results there are. Returns the report."""
-    found, parts = Findings(folder), [METHOD]
-    design = found.design
+    design = (found := Findings(folder)).design
+    parts = [f"{_schedule(design)} {METHOD}"]
     if len(design.networks()) > 1:
-        parts += ["## Which model", "Each is chosen on the images that score it, so a narrow win may be luck."]
+        parts += ["## Which model", "These are chosen on the images that score them, so a narrow win may be luck."]
         parts += [choices(found, design.regimes)]
     if design.series:
         plot(found, design.series, folder / "scaling.png")
@@ -46,6 +49,15 @@ def report(folder: Path) -> str:
         for point in design.points()
     }
     return write_report(folder, "Complexity study", rows, parts)
+
+
+def _schedule(design: Design) -> str:
+    recipe = replace(RECIPES[design.recipe], **design.overrides)
+    text = f"A run has {'up to ' * bool(recipe.patience)}{recipe.epochs} epochs"
+    text += f", which repeat a small subset to reach {design.min_steps:,} steps." if design.min_steps else "."
+    if design.per_class:
+        text += f" In the growing regime a class brings up to {design.per_class:,} images."
+    return text
 
 
 def title(series: Sequence[Network]) -> str:

@@ -9,27 +9,24 @@ from typing import Any
 
 import numpy as np
 from accelerate import Accelerator
-from filelock import FileLock
 
 from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.data.subsets import Subset
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import read_json, write_json
-from timm_foldnet.models import storage
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity import orders
 from timm_foldnet.studies.complexity.ambiguity import confusion
 from timm_foldnet.studies.complexity.design import FIXED, Design, Point
 from timm_foldnet.studies.complexity.networks import matched
+from timm_foldnet.studies.complexity.protocol import scored_apart, with_drawn_rate
 from timm_foldnet.studies.runner import Trial, check_count
 from timm_foldnet.training import hardware, range_test
-from timm_foldnet.training.evaluation import score_part
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.pacing import FORWARD_SHARE, epoch_seconds
-from timm_foldnet.training.plan import make_plan
 from timm_foldnet.training.recipes import RECIPES
 
-ORDERS, RATES = "orders.json", "rates"
+ORDERS = "orders.json"
 DEFAULT_STEPS = 6
 
 
@@ -91,9 +88,12 @@ def settled(design: Design, class_order: list[list[int]]) -> Design:
 @dataclass(frozen=True)
 class Study:
     design: Design  # settled
-    source: str
-    dataset: Dataset
+    base: Options  # what the runs share: their data
     class_order: list[list[int]]
+
+    @cached_property
+    def dataset(self) -> Dataset:
+        return self.base.opened()
 
     def trials(self) -> list[Trial]:
         design, names = self.design, self.dataset.classes
@@ -113,11 +113,12 @@ class Study:
             images = sum(part.quotas)
             passes = math.ceil(design.min_steps * min(images, recipe.batch_size) / (recipe.epochs * images))
             overrides = design.overrides | {"epochs": recipe.epochs, "epoch_repeats": max(recipe.epoch_repeats, passes)}
-            options = Options(network.name, self.source, design.recipe, overrides, model_kwargs=network.kwargs)
-            options = replace(options, img_size=design.img_size, holdout=design.holdout, subset=part, seed=point.repeat)
-            prepare = None if "lr" in design.overrides else partial(_with_drawn_rate, point.setting)
+            options = replace(self.base, model=network.name, model_kwargs=network.kwargs, recipe=design.recipe)
+            options = replace(options, overrides=overrides, img_size=design.img_size, holdout=design.holdout)
+            options = replace(options, subset=part, seed=point.repeat)
+            prepare = None if "lr" in design.overrides else partial(with_drawn_rate, point.setting, point.run_name)
             known = facts[network.key] | {"classes": point.classes, "images": images}
-            return Trial(point.run_name, options, known, prepare, _scored_apart if recipe.patience else None)
+            return Trial(point.run_name, options, known, prepare, scored_apart if recipe.patience else None)
 
         return [trial(point) for point in design.points()]
 
@@ -137,7 +138,7 @@ class Study:
         store.claim(folder, "complexity", store.identity(self.dataset), fixed, grid)
         named = [[self.dataset.classes[index] for index in order] for order in self.class_order]
         saved = {"made_from": _made_from(self.design, self.dataset), "orders": named}
-        with FileLock(folder / ".lock"):
+        with store.locked(folder):
             write_json(folder / ORDERS, {"format_version": store.FORMAT_VERSION, **saved})
 
 
@@ -155,24 +156,3 @@ def estimate(trials: list[Trial], dataset: Dataset, accelerator: Accelerator) ->
         sweep = range_test.STEPS * min(images, recipe.batch_size) if trial.prepare and options.seed == 0 else 0
         seconds[trial.name] = image_seconds[key] * (epoch * recipe.epochs + sweep)
     return seconds
-
-
-def _with_drawn_rate(setting: str, options: Options, folder: Path) -> Options:
-    path = folder / RATES / f"{setting}.json"
-    path.parent.mkdir(exist_ok=True)
-    with FileLock(path.with_name(f".{setting}.lock")):
-        if not path.exists():
-            sweep = range_test.range_test(replace(options, seed=0))
-            write_json(path, {"format_version": store.FORMAT_VERSION, **asdict(sweep)})
-    saved = read_json(path, store.FORMAT_VERSION)
-    rate, recipe = range_test.Sweep(saved["rates"], saved["losses"]).draw(options.seed), RECIPES[str(options.recipe)]
-    muon_rate = options.overrides.get("muon_lr", recipe.muon_lr) * rate / recipe.lr
-    return replace(options, overrides=options.overrides | {"lr": rate, "muon_lr": muon_rate})
-
-
-def _scored_apart(options: Options, run: Path) -> dict[str, Any]:
-    """Early stopping chose its epoch on held-out images, so the score must come from others."""
-    plan = make_plan(replace(options, overrides=options.overrides | {"patience": 0}), 1)
-    accelerator, part = hardware.start("float32", options.threads), plan.monitor
-    scores = score_part(storage.create(str(run), True), part.split, part.rows, plan.preprocessing, accelerator)
-    return {"top1": scores.summary()["top1"], "split": part.name}

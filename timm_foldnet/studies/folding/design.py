@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
@@ -12,6 +13,7 @@ from timm_foldnet import paper
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import storage
 from timm_foldnet.models.config import wiring_incoherence
+from timm_foldnet.studies.folder import read_study
 from timm_foldnet.studies.runner import Trial, check_count
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.pacing import epoch_seconds
@@ -78,6 +80,11 @@ class Design:
 FIXED = ("recipe", "overrides", "block", "img_size", "holdout")
 
 
+def read_design(folder: Path) -> Design:
+    study = read_study(folder)
+    return Design(**study["fixed"], **study["grid"])
+
+
 def crossed(folds: Sequence[int], depths: Sequence[int]) -> list[tuple[int, int]]:
     return [(fold, depth) for depth in depths for fold in folds]
 
@@ -97,32 +104,32 @@ PRESETS = {
 }
 
 
-def _options(design: Design, cell: Cell, source: str) -> Options:
+def _options(design: Design, cell: Cell, base: Options) -> Options:
     kwargs: dict[str, Any] = {} if isinstance(cell.wiring, int) else {"skips": list(cell.wiring)}
     kwargs |= {} if design.block == "conv" else {"block": design.block}
     overrides = design.overrides | ({} if cell.mixup is None else {"mixup": cell.mixup})
-    sizes: dict[str, Any] = {"img_size": design.img_size, "holdout": design.holdout}
-    return Options(cell.architecture, source, design.recipe, overrides, model_kwargs=kwargs, **sizes)
+    options = replace(base, model=cell.architecture, model_kwargs=kwargs, recipe=design.recipe, overrides=overrides)
+    return replace(options, img_size=design.img_size, holdout=design.holdout)
 
 
-def trials(design: Design, source: str) -> list[Trial]:
-    """Runs with one seed start from the same weights and see the same batches, whatever their wiring."""
+def trials(design: Design, base: Options) -> list[Trial]:
+    """On the data of `base`. Runs with one seed start from the same weights and see the same batches."""
     check_count(design.seeds * len(design.cells()))
     for cell in design.cells():  # refuse a bad size or setting before any training
-        options = _options(design, cell, source)
+        options = _options(design, cell, base)
         Recipe(**options.overrides)
         storage.create_hollow(cell.architecture, **options.model_kwargs)
     return [
-        Trial(cell.run_name(seed), replace(_options(design, cell, source), seed=seed)) for cell, seed in design.runs()
+        Trial(cell.run_name(seed), replace(_options(design, cell, base), seed=seed)) for cell, seed in design.runs()
     ]
 
 
-def estimate(design: Design, source: str, accelerator: Accelerator) -> dict[str, float]:
+def estimate(design: Design, base: Options, accelerator: Accelerator) -> dict[str, float]:
     """Seconds for each run. Time follows depth, so one shallow model of each width is timed."""
 
     @cache
     def layer_seconds(width: int) -> float:
-        options = _options(design, Cell(2, PROBE_DEPTH, width, None), source)
+        options = _options(design, Cell(2, PROBE_DEPTH, width, None), base)
         return make_plan(options, 1).recipe.epochs * epoch_seconds(options, accelerator) / PROBE_DEPTH
 
     return {cell.run_name(seed): cell.depth * layer_seconds(cell.width) for cell, seed in design.runs()}

@@ -11,7 +11,7 @@ from timm_foldnet import paper
 from timm_foldnet.figures import panels, save, style
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.folding.analysis import Run, against_incoherence, effect, finished_runs
-from timm_foldnet.studies.folding.design import Cell, Design
+from timm_foldnet.studies.folding.design import Cell, Design, read_design
 from timm_foldnet.studies.reporting import write_report
 from timm_foldnet.studies.statistics import mean, shown
 from timm_foldnet.tables import table
@@ -26,8 +26,7 @@ METHOD = (
 
 def report(folder: Path) -> str:
     """Write report.md, the table of runs and the plots from the results there are. Returns the report."""
-    study = store.read_study(folder)
-    design = Design(**study["fixed"], **study["grid"])
+    study, design = store.read_study(folder), read_design(folder)
     runs, parts = finished_runs(design, folder), [f"The layers are of the kind {design.block}. {METHOD}"]
     custom = {cell.label: cell.wiring for cell in design.cells() if not isinstance(cell.wiring, int)}
     if custom:

@@ -1,0 +1,69 @@
+"""The complexity report, on invented scores whose findings are known."""
+
+import math
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from timm_foldnet.studies import folder as store
+from timm_foldnet.studies.complexity import report
+from timm_foldnet.studies.complexity.analysis import CLAIMS, Findings
+from timm_foldnet.studies.complexity.design import FIXED, Design
+from timm_foldnet.studies.complexity.networks import parse_series
+from timm_foldnet.studies.complexity.orders import Regime
+
+SERIES, FIXED_TOTAL = parse_series("net:width=4,1,16"), Regime(100)  # a series need not be in order of size
+
+
+def invented(folder, top1, series=SERIES, diverged=()):
+    """`top1` takes the logarithms of the parameters and of the classes. A model has as many parameters as its width."""
+    design = Design(series=[series], steps=(2, 4, 16), regimes=(Regime(), FIXED_TOTAL))
+    grid = asdict(design) | {"facts": {n.key: {"parameters": n.kwargs["width"], "incoherence": 0} for n in series}}
+    store.claim(folder, "complexity", {"name": "x", "digest": ""}, {key: grid.pop(key) for key in FIXED}, grid)
+    for point in design.points():
+        score = top1(math.log2(point.network.kwargs["width"]), math.log2(point.classes)) + 5 * point.repeat
+        noise = np.random.default_rng(list(point.setting.encode())).normal(0, 0.001) * (point.repeat - 1)
+        score += noise + point.network.kwargs.get("fold", 0)
+        result = {"status": store.FINISHED, "history": [{"eval_top1": score}]}
+        lost = {"status": store.DIVERGED, "error": "NaN"}
+        store.write_result(folder, point.run_name, lost if point.run_name in diverged else result)
+    return Findings(folder)
+
+
+@settings(max_examples=6)
+@given(st.tuples(*[st.sampled_from([-1.0, 0.5, 2.0])] * 3))
+def test_each_finding_measures_its_own_term(tmp_path_factory, terms):
+    bend, tilt, waning = terms
+    found = invented(
+        tmp_path_factory.mktemp("study"),
+        lambda p, k: 50 - 9 * k + bend * k**2 + tilt * (p - 2) * k - waning * (p - 2) ** 2 + 3 * p,
+    )
+    estimates = [found.tested(claim, SERIES, FIXED_TOTAL) for claim in CLAIMS]
+    # The log classes are 1, 2 and 4: their mean is 7/3, and the line through their squares rises by 36/7.
+    expected = [9 - 36 / 7 * bend, 2 * bend, 4 * (3 + tilt * 7 / 3), 4 * tilt, 4 * waning, -10 * tilt]
+    assert [estimate.value for estimate in estimates] == pytest.approx(expected, abs=0.01)
+    for claim, estimate, value in zip(CLAIMS, estimates, expected, strict=True):
+        assert claim.verdict(estimate) == claim.verdicts[2 if value > 0 else 0]
+    assert found.tested(CLAIMS[-1], SERIES, Regime()) is None
+
+
+def test_no_effect_is_undecided_and_a_lost_run_takes_its_repeat_out(tmp_path):
+    found = invented(tmp_path, lambda p, k: 80 - 9 * k, diverged={"net-width1-growing-k4-order0-repeat1"})
+    text = report.claims(found, SERIES)
+    assert text.count("held") == 2 and text.count("no bend found") == 2 and text.count("undecided") == 7
+    assert [found.tested(CLAIMS[0], SERIES, regime).freedom for regime in (Regime(), FIXED_TOTAL)] == [1, 2]
+
+
+def test_the_smallest_model_within_a_point_is_named(tmp_path):
+    found = invented(tmp_path, lambda p, k: 80 - 9 * k + 0.2 * p * k)
+    widths = [[network.kwargs["width"] for network in found.choices(Regime(), k)] for k in (2, 4, 16)]
+    assert widths == [[16, 1], [16, 4], [16, 16]]
+
+
+def test_a_series_of_one_size_shows_its_whole_gain_and_claims_nothing_of_size(tmp_path):
+    folds = parse_series("net:width=8:fold=1,3")
+    found = invented(tmp_path, lambda p, k: 80 - 9 * k, folds)
+    assert report.gains(found, [folds], Regime()).count("| +2.0 ± 0.0 ") == 3 and not report.claims(found, folds)
