@@ -29,7 +29,7 @@ def _plan() -> dict[str, Any]:
     order = [orders.easy_first_order(np.ones(CLASSES, bool), 0, confusion, 2)]
     design = presets()["paper"][1]
     design = trials.settled(replace(design, steps=(*design.steps, CLASSES)), order)
-    study = trials.Study(design, Options(dataset=dataset), order)
+    study = trials.Study(design, Options(dataset=dataset), order, trials.set_aside(design, dataset))
     planned = study.trials()
     study.claim(folder)
     largest = planned[-1].options.subset

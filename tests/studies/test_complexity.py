@@ -16,7 +16,7 @@ from support import ROOT, TINY
 from timm_foldnet import incoherence
 from timm_foldnet.data.dataset import Dataset, array_split
 from timm_foldnet.data.sources import open_dataset
-from timm_foldnet.data.subsets import kept_rows
+from timm_foldnet.data.subsets import class_counts, kept_rows, without
 from timm_foldnet.models import baselines
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity import ambiguity, orders, pilot
@@ -92,8 +92,10 @@ def test_a_study_draws_rates_fits_lines_and_keeps_its_order(cli, tmp_path):
     results = store.results(tmp_path)
     assert code == 0 and len(results) == 2 * 3 * 2 and (tmp_path / "scaling.png").exists()
     own = [result for name, result in results.items() if "width8-growing" in name]
-    line = stats.linregress([math.log2(r["classes"]) for r in own], list(map(store.top1, own)))
-    assert f"| {line.slope:+.1f} ± {line.stderr * stats.t.ppf(0.975, 2):.1f} |" in out and line.slope < 0
+    slopes = [
+        stats.linregress([math.log2(r["classes"]) for r in own[i::2]], [*map(store.top1, own[i::2])])[0] for i in (0, 1)
+    ]
+    assert f"| {np.mean(slopes):+.1f} ± {stats.sem(slopes) * stats.t.ppf(0.975, 1):.1f} |" in out and max(slopes) < 0
     assert [r["images"] for r in own] == [200, 200, 40, 40] and all(r["incoherence"] > 0 for r in own)
     assert [r["history"][-1]["step"] for r in own] == [50, 50, 30, 30]  # whole passes, to reach 30 steps in 2 epochs
     assert own[0]["training"]["lr"] != own[1]["training"]["lr"] and len(list(tmp_path.glob("rates/*.json"))) == 6
@@ -127,6 +129,30 @@ def test_a_diverged_model_stands_in_the_table_beside_the_others(cli, tmp_path):
     store.write_result(tmp_path, "foldnet2_h8_n2-growing-k2-order0-repeat0", {"status": "diverged", "error": "NaN"})
     out = cli("study", "report", tmp_path)[1]
     assert "| - (1 diverged) |" in out and "1 diverged" in out.splitlines()[2] and not (tmp_path / "rates").exists()
+
+
+@given(st.lists(st.integers(5, 40), min_size=3, max_size=6), st.integers(6, 8))
+def test_without_a_val_split_every_regime_is_scored_on_the_same_unseen_images(sizes, total):
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    data = Dataset("x", list(map(str, range(len(sizes)))), {"train": array_split(labels[:, None, None, None], labels)})
+
+    def rows(regime, shares):
+        counts = class_counts(without(data, shares), "train")
+        part = replace(orders.subset([2, 0, 1], 3, regime, counts, data.classes, None), set_aside=shares).of(data)
+        return [set(kept_rows(part.splits[name].labels)) for name in ("train", part.scored_on)]
+
+    (grown, scored), (fixed, also_scored) = (rows(regime, (0.2,)) for regime in (orders.Regime(), orders.Regime(total)))
+    assert scored == also_scored and len(fixed) == total and fixed < grown and not grown & scored
+    assert len(grown | scored) == sum(sizes[:3]) and set.union(*rows(orders.Regime(), (0.2, 0.2))) == grown  # a pilot's
+
+
+def test_uneven_classes_raise_chance_and_a_class_too_small_is_named(cli, digit_folder, tmp_path):
+    shutil.copytree(digit_folder / "train", data := tmp_path / "data")
+    for name, kept in (("one", 5), ("two", 1)):
+        [path.unlink() for path in sorted((data / name).iterdir())[kept:]]
+    flags = "--data", data, "--classes", 2, "--recipe", "adam", "--lr", 0.01, "--output", tmp_path / "study"
+    code, out, err = cli(*SMALL, "--scale", "base_resnet4:width=2,4", *flags)
+    assert code == 0 and "leaves out 1: 'two'" in err and "| 2 | 5 | 80.0 | none is clearly above chance |" in out
 
 
 def test_a_presets_total_that_starts_past_the_classes_is_left_out(cli, tmp_path):
@@ -172,7 +198,7 @@ def test_the_pilot_spaces_the_steps_and_ends_a_series_where_gains_do():
 
     found = pilot.search(Design(series=[parse_series("base_cnn:width=8,16,32,64,128,256")], steps=[2, 512]), top1)
     assert found.steps == [2, 5, 13, 32, 81, 203, 512] and found.series[0][-1] == Network("base_cnn", {"width": 128})
-    assert all(design.holdout for design in asked) and asked[-1].steps == [256] and found.holdout is None
+    assert asked[-1].steps == [256]
 
 
 def test_the_pilot_runs_and_resumes(cli, tmp_path):
@@ -191,6 +217,7 @@ def test_the_pilot_runs_and_resumes(cli, tmp_path):
         (("--fixed", "100:50"), "past the last step of 10"),
         (("--scale", "base_bottleneck:layers=11"), "must be 4, 7, 10, 13"),
         (("--scale", "base_cnn:width=4,8:layers=4,6,8"), "different numbers of values"),
+        (("--scale", "foldnet2_h8_n2:width=4,8"), "sizes are fold, dim"),
         (("--compare", "resnet18", "--budget", "1M"), "not within 5% of 1,000,000"),
     ],
 )

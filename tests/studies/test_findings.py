@@ -18,7 +18,7 @@ from timm_foldnet.studies.complexity.orders import Regime
 SERIES, FIXED_TOTAL = parse_series("net:width=4,1,16"), Regime(100)  # a series need not be in order of size
 
 
-def invented(folder, top1, series=SERIES, diverged=()):
+def invented(folder, top1, series=SERIES, diverged=(), scored=10**5):
     """`top1` takes the logarithms of the parameters and of the classes. A model has as many parameters as its width."""
     design = Design(series=[series], steps=(2, 4, 16), regimes=(Regime(), FIXED_TOTAL))
     grid = asdict(design) | {"facts": {n.key: {"parameters": n.kwargs["width"], "incoherence": 0} for n in series}}
@@ -27,7 +27,7 @@ def invented(folder, top1, series=SERIES, diverged=()):
         score = top1(math.log2(point.network.kwargs["width"]), math.log2(point.classes)) + 5 * point.repeat
         noise = np.random.default_rng(list(point.setting.encode())).normal(0, 0.001) * (point.repeat - 1)
         score += noise + point.network.kwargs.get("fold", 0)
-        result = {"status": store.FINISHED, "history": [{"eval_top1": score}]}
+        result = {"status": store.FINISHED, "history": [{"eval_top1": score}], "scored": scored}
         lost = {"status": store.DIVERGED, "error": "NaN"}
         store.write_result(folder, point.run_name, lost if point.run_name in diverged else result)
     return Findings(folder)
@@ -53,7 +53,7 @@ def test_each_finding_measures_its_own_term(tmp_path_factory, terms):
 def test_no_effect_is_undecided_and_a_lost_run_takes_its_repeat_out(tmp_path):
     found = invented(tmp_path, lambda p, k: 80 - 9 * k, diverged={"net-width1-growing-k4-order0-repeat1"})
     text = report.claims(found, SERIES)
-    assert text.count("held") == 2 and text.count("no bend found") == 2 and text.count("undecided") == 7
+    assert text.count("held") == 2 and text.count("undecided") == 9
     assert [found.tested(CLAIMS[0], SERIES, regime).freedom for regime in (Regime(), FIXED_TOTAL)] == [1, 2]
 
 
@@ -63,7 +63,13 @@ def test_the_smallest_model_within_a_point_is_named(tmp_path):
     assert widths == [[16, 1], [16, 4], [16, 16]]
 
 
+def test_few_images_favour_the_small_model_and_name_none_near_chance(tmp_path):
+    found = invented(tmp_path, lambda p, k: 55 - k + p, scored=20)
+    assert found.choices(Regime(), 2) is None and "none is clearly above chance" in report.choices(found, [Regime()])
+    assert [network.kwargs["width"] for network in found.choices(Regime(), 16)] == [16, 1]
+
+
 def test_a_series_of_one_size_shows_its_whole_gain_and_claims_nothing_of_size(tmp_path):
     folds = parse_series("net:width=8:fold=1,3")
     found = invented(tmp_path, lambda p, k: 80 - 9 * k, folds)
-    assert report.gains(found, [folds], Regime()).count("| +2.0 ± 0.0 ") == 3 and not report.claims(found, folds)
+    assert report.gains(found, Regime()).count("| +2.0 ± 0.0 ") == 3 and not report.claims(found, folds)

@@ -92,7 +92,7 @@ def test_shards_collect_to_the_whole_study_and_more_seeds_add_to_it(cli, refused
         assert "2 not run" in cli(*SMALL, "--seeds", 2, "--shard", f"{index}/2", "--output", folder)[1]
     assert "Runs: 4 finished" in cli("study", "report", first, second)[1] and scores(first) == scores(whole)
 
-    assert "it has overrides" in refused(*SMALL, "--lr", 0.1, "--output", whole)
+    assert "it has --lr unset, not 0.1" in refused(*SMALL, "--lr", 0.1, "--output", whole)
     cli(*SMALL, "--seeds", 1, "--folds", 1, "--holdout", 0.5, "--output", other)
     assert "it has holdout 0.5, not None" in refused("study", "report", whole, other)
     (whole / "study.json").write_text(json.dumps({"format_version": 2}))

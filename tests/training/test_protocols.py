@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from support import TINY, distance, metrics
 from torchvision.transforms.v2 import functional as vision
 
+from timm_foldnet import FoldNetError
 from timm_foldnet.data import augment
 from timm_foldnet.training import hardware
 from timm_foldnet.training.range_test import SPAN, Sweep
@@ -34,10 +36,19 @@ def test_a_drawn_rate_lies_before_the_first_turn_of_the_loss(seed, turn, deeper)
     assert 0.99 / SPAN < sweep.draw(seed) / sweep.divergence < 1.01
 
 
-def test_a_range_test_that_misses_the_turn_says_where_to_look(cli, refused):
+def test_a_range_test_that_misses_the_turn_says_where_to_look(cli, refused, tmp_path):
     flags = "train", *TINY, "--recipe", "sgd", "--batch-size", 64, "--lr-range-test"
     assert "still falling at 0.03. Run the test again" in cli(*flags, "--lr", 3e-4)[1]
-    assert "fell at no rate from 100 on" in refused(*flags, "--lr", 1e4)
+    assert "Set a lower --lr" in refused(*flags, "--lr", 1e4)
+    assert "Set a higher --lr" in refused(*flags, tmp_path / "flat.png", "--lr", 1e-8) and any(tmp_path.iterdir())
+
+
+def test_noise_alone_seldom_passes_for_a_fall():
+    passed = 0
+    for losses in np.random.default_rng(0).normal(5, 0.1, (300, 200)).tolist():
+        with suppress(FoldNetError):
+            passed += Sweep(losses, losses).check() is None
+    assert passed <= 3
 
 
 def test_the_range_test_finds_a_rate_that_trains(cli, tmp_path):

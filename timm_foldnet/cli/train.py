@@ -76,21 +76,21 @@ def options_from(args: argparse.Namespace) -> Options:
 
 def _range_test(options: Options, plot: Path | None) -> int:
     from timm_foldnet.figures import FORMATS
-    from timm_foldnet.training.hardware import is_first_process
-    from timm_foldnet.training.plots import plot_range_test
-    from timm_foldnet.training.range_test import SPAN, range_test
+    from timm_foldnet.training import hardware, range_test
 
     if plot:
         check_target(plot, FORMATS)
-    sweep = range_test(options)
-    if is_first_process():
-        lowest = sweep.divergence / SPAN
-        if sweep.still_falling:
-            print(f"The loss was still falling at {sweep.rates[-1]:.3g}. Run the test again with that as --lr.")
-        else:
-            print(f"The loss stops falling at {sweep.divergence:.3g}. Choose an --lr from {lowest:.3g} up to that.")
-        if plot:
-            plot_range_test(sweep, lowest, plot)
+    sweep = range_test.range_test(options)
+    if not hardware.is_first_process():
+        return 0
+    if plot and sweep.losses:
+        range_test.plot(sweep, plot)
+    sweep.check()
+    if sweep.still_falling:
+        print(f"The loss was still falling at {sweep.rates[-1]:.3g}. Run the test again with that as --lr.")
+    else:
+        lowest = sweep.divergence / range_test.SPAN
+        print(f"The loss levels off at {sweep.divergence:.3g}. Choose an --lr from {lowest:.3g} up to that.")
     return 0
 
 

@@ -16,6 +16,7 @@ from timm_foldnet.data.images import UnreadableImage
 from timm_foldnet.errors import FoldNetError
 
 SEARCH_SECONDS = 20
+HELD_OUT = "held-out"  # training images that are scored instead of learnt
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "target", "category")
 _SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -36,13 +37,13 @@ class Split:
 class Dataset:
     name: str
     classes: list[str]
-    splits: dict[str, Split]  # by "train", "val" and "test"
+    splits: dict[str, Split]  # by "train", "val" and "test"; a study may add HELD_OUT
     mirror: bool = True  # whether a mirrored image is still of its class
 
     @property
     def scored_on(self) -> str | None:
         """The split that training runs are scored on, if there is one."""
-        return next((name for name in ("val", "test") if name in self.splits), None)
+        return next((name for name in (HELD_OUT, "val", "test") if name in self.splits), None)
 
     def split(self, name: str) -> Split:
         found = self.splits.get(split_name(name) or name)

@@ -37,11 +37,11 @@ def match(labels: np.ndarray, classes: Sequence[str], model_classes: Sequence[st
     found = positions(classes, model_classes)
     if unknown := [classes[label] for label in np.unique(labels) if found[label] < 0]:
         raise FoldNetError(
-            f"the model does not know {len(unknown)} of the dataset's classes ({_some(unknown)}); it has "
-            f"{len(model_classes)} ({_some(model_classes)}). Name the classes as the model does, or fine-tune it first"
+            f"the model does not know {len(unknown)} of the dataset's classes ({some(unknown)}); it has "
+            f"{len(model_classes)} ({some(model_classes)}). Name the classes as the model does, or fine-tune it first"
         )
     return found[labels]
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")

@@ -72,7 +72,9 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
     except SafetensorError as error:
         raise FoldNetError(f"the weights of {source} are damaged ({brief(error)}). Get a new copy") from error
     except (ValueError, TypeError, KeyError, RuntimeError, AssertionError) as error:
-        raise FoldNetError(f"cannot build {source}: {brief(error)}. Check its name, config and arguments") from error
+        sizes = "A FoldNet's sizes are fold, dim, depth, kernel_size and patch_size"
+        advice = sizes if "FoldNet.__init__" in str(error) else "Check its name, config and arguments"
+        raise FoldNetError(f"cannot build {source}: {brief(error)}. {advice}") from error
     except Exception as error:  # the Hub's clients raise many unrelated types
         raise FoldNetError(
             f"cannot fetch {source}: {brief(error)}. Check the name and the network, or give a local folder"

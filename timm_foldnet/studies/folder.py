@@ -13,6 +13,7 @@ from filelock import FileLock
 from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import check_free, read_json, write_json
+from timm_foldnet.training.recipes import flag
 
 FORMAT_VERSION = 1
 STUDY, RESULTS, RUNS = "study.json", "results", "runs"
@@ -56,7 +57,10 @@ def read_study(folder: Path) -> dict[str, Any]:
 def _check_same(folder: Path, study: dict[str, Any], advice: str) -> None:
     stored = read_study(folder)
     ours, theirs = ({"kind": s["kind"], "the data": s["data"]["digest"], **s["fixed"]} for s in (study, stored))
-    if changed := [key for key in theirs if key in ours and ours[key] != theirs[key]]:
+    for name in sorted({*ours["overrides"], *theirs["overrides"]}):
+        for settings in (ours, theirs):
+            settings[flag(name)] = settings["overrides"].get(name, "unset")
+    if changed := [key for key in theirs if key in ours and key != "overrides" and ours[key] != theirs[key]]:
         key = changed[0]
         change = "its data differs" if key == "the data" else f"it has {key} {theirs[key]}, not {ours[key]}"
         raise FoldNetError(f"{folder} holds a different study: {change}. {advice}")

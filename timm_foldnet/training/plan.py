@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from timm_foldnet.data.dataset import Dataset, Split, hold_out, naming_all_unreadable
+from timm_foldnet.data.dataset import HELD_OUT, Dataset, Split, hold_out, naming_all_unreadable
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.data.labels import positions, readable
 from timm_foldnet.data.loading import Streamed
@@ -147,7 +147,7 @@ def _parts(dataset: Dataset, holdout: float | None) -> tuple[Part, Part]:
     kept, held = (rows[part] for part in hold_out(split.labels[rows], holdout or HOLDOUT))
     if not len(held):
         raise FoldNetError(f"{dataset.name} has one image a class, and none to hold out. Add images or a val split")
-    return Part("train", split, kept), Part("held-out", split, held)
+    return Part("train", split, kept), Part(HELD_OUT, split, held)
 
 
 def _input_size(model: Any, train: Part, options: Options, pretrained: bool) -> tuple[int, int]:

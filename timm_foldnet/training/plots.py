@@ -24,16 +24,6 @@ def plot_curves(history: list[dict[str, Any]], split: str, path: Path) -> None:
     save(figure, path)
 
 
-def plot_range_test(sweep: Any, lowest: float, path: Path) -> None:
-    figure, (axes,) = panels(1, 1, (6, 4))
-    axes.plot(sweep.rates, sweep.losses, ".", alpha=0.3, label="each step")
-    axes.plot(sweep.rates, sweep.smoothed, label="smoothed")
-    axes.axvspan(lowest, sweep.divergence, color="grey", alpha=0.2, label="just before divergence")
-    axes.set(xscale="log", xlabel="learning rate", ylabel="training loss")
-    axes.legend()
-    save(figure, path)
-
-
 def plot_confusion(labels: np.ndarray, predictions: np.ndarray, classes: Sequence[str], path: Path) -> None:
     """Each row shows where the images of one class went. Classes that never occur are left out."""
     from sklearn.metrics import confusion_matrix

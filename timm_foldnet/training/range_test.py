@@ -3,6 +3,7 @@
 import math
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from timm_foldnet.training.run_folder import State
 STEPS, REACH = 200, 100.0  # the rate goes from this factor below the recipe's own to this factor above it
 LEVEL = 0.15  # the loss has stopped falling when no more than this share of its fall is left
 WINDOW = 17  # steps that each loss is averaged over. The window is centred, so that it does not delay the rise
+NOISE = 2.0  # the least fall that counts, in median changes from one step to the next. A flat loss seldom makes it
 SPAN = 4.0  # rates are drawn from up to this factor below divergence
 HOPELESS = 3.0  # times the first loss, at which the test ends early
 
@@ -46,6 +48,18 @@ class Sweep:
     def still_falling(self) -> bool:
         return len(self.losses) == STEPS and int(np.argmin(self.smoothed)) >= STEPS - WINDOW // 2
 
+    def check(self) -> None:
+        """Refuse a sweep in which the loss never fell by more than it varies from batch to batch."""
+        losses = self.smoothed
+        if len(losses) >= WINDOW and losses[0] - min(losses) > NOISE * np.median(np.abs(np.diff(self.losses[:50]))):
+            return
+        if len(losses) < STEPS:
+            raise FoldNetError("in the range test the loss rose before it had fallen. Set a lower --lr")
+        raise FoldNetError(
+            f"in the range test the loss did not fall at any rate up to {self.rates[-1]:.3g}. "
+            "Set a higher --lr or a larger --batch-size, or check the data"
+        )
+
     def draw(self, seed: int) -> float:
         """A rate from just before divergence, uniform on a logarithmic scale."""
         return float(f"{self.divergence / SPAN ** np.random.default_rng(seed).random():.3g}")
@@ -68,9 +82,16 @@ def range_test(options: Options) -> Sweep:
             if not math.isfinite(loss) or (losses and loss / images > HOPELESS * max(losses[0], 1)):
                 break
             losses.append(loss / images)
-    sweep = Sweep(rates[: len(losses)], losses)
-    if len(losses) < WINDOW or np.argmin(sweep.smoothed) < WINDOW // 2:
-        raise FoldNetError(
-            f"in the range test the loss fell at no rate from {rates[0]:.3g} on. Check the data, or set a lower --lr"
-        )
-    return sweep
+    return Sweep(rates[: len(losses)], losses)
+
+
+def plot(sweep: Sweep, path: Path) -> None:
+    from timm_foldnet.figures import panels, save
+
+    figure, (axes,) = panels(1, 1, (6, 4))
+    axes.plot(sweep.rates, sweep.losses, ".", alpha=0.3, label="each step")
+    axes.plot(sweep.rates, sweep.smoothed, label="smoothed")
+    axes.axvspan(sweep.divergence / SPAN, sweep.divergence, color="grey", alpha=0.2, label="where the fall levels off")
+    axes.set(xscale="log", xlabel="learning rate", ylabel="training loss")
+    axes.legend()
+    save(figure, path)

@@ -89,7 +89,9 @@ def conduct(
     if args.plan:
         return 0
     signal = carry_out(trials, folder, sitting)
-    print(report.written(folder))
+    text = report.written(folder)
+    if not signal:
+        print(text)
     left = [store.read_result(folder, trial.name)["status"] for trial in sitting.pending(trials, folder)]
     if store.FAILED in left and not signal:
         raise FoldNetError(f"{left.count(store.FAILED)} runs failed; the report has the causes. Run it again to retry")

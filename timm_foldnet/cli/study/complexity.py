@@ -7,13 +7,14 @@ from functools import partial
 
 from timm_foldnet.cli import arguments
 from timm_foldnet.cli.study import common
+from timm_foldnet.data.subsets import without
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import say
 from timm_foldnet.studies.complexity import pilot
 from timm_foldnet.studies.complexity.design import Design, presets
 from timm_foldnet.studies.complexity.networks import parse_series
 from timm_foldnet.studies.complexity.orders import Regime
-from timm_foldnet.studies.complexity.trials import Study, class_orders, estimate, settled
+from timm_foldnet.studies.complexity.trials import Study, class_orders, estimate, set_aside, settled
 
 _PLAIN_FLAGS = (
     "per_class",
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("models", "Giving --scale or --compare drops the preset's models.").add_argument
     add("--scale", nargs="+", action="extend", metavar="NAME:KEY=A,B", help="series, such as base_resnet:width=8,16,32")
     add("--compare", nargs="+", action="extend", metavar="NAME", help="architectures, each with any :KEY=VALUE")
-    add("--budget", type=_count, metavar="330k", help="parameters to size the compared models to; 0 leaves them")
+    add("--budget", type=_count, metavar="N", help="parameters to size the compared models to, such as 330k")
     add("--repeats", type=arguments.positive, metavar="N", help="each has its own seed and learning rate")
     add("--min-steps", type=arguments.whole, metavar="N", help="repeat a small subset in each epoch, to reach this")
     add("--pilot", action="store_true", help="first search for the class steps, and for where each series ends")
@@ -80,14 +81,16 @@ def _design(args: argparse.Namespace) -> tuple[str, Design]:
 def run(args: argparse.Namespace) -> int:
     sitting, folder, (source, design) = common.sitting_from(args), common.output(args), _design(args)
     base = common.data_options(args, source)
-    order = class_orders(design, dataset := base.opened(), folder)
+    aside = set_aside(design, base.opened())
+    order = class_orders(design, dataset := without(base.opened(), aside), folder)
     if args.fixed is None:  # a preset's total that starts past the user's classes is no error of theirs
         most = max(design.steps, default=len(order[0]))
         design = replace(design, regimes=[regime for regime in design.regimes if regime.start <= most])
-    study = Study(settled(design, order), base, order)
+    study = Study(settled(design, order), base, order, aside)
     trials = study.trials()
     if args.pilot and not args.plan:
         study.claim(folder)
+        say("pilot   these runs, scored on other held-out images, replace the class steps and may shorten each series")
         try:
             design = pilot.search(study.design, partial(pilot.trained, study, folder / "pilot", sitting))
         except pilot.Paused as pause:
@@ -98,8 +101,14 @@ def run(args: argparse.Namespace) -> int:
     design = study.design
     say(f"study   {dataset.name}, recipe {design.recipe}, repeats {design.repeats}, class orders {design.orders}")
     if design.min_steps:
-        say(f"steps   at least {design.min_steps} a run (--min-steps): an epoch goes over a small subset several times")
+        say(f"steps   an epoch goes over a small subset several times, for about {design.min_steps} (--min-steps)")
     say(f"classes {', '.join(map(str, design.steps))}; {'; '.join(regime.title for regime in design.regimes)}")
+    scored = [trial.facts["scored"] for trial in trials]
+    say(f"scores  on {min(scored):,} to {max(scored):,} {dataset.scored_on} images")
     for network, facts in zip(design.networks(), study.facts.values(), strict=True):
         say(f"model   {network.label}: {facts['parameters']:,} parameters")
-    return common.conduct(args, sitting, trials, study.claim, partial(estimate, trials, dataset))
+    if len(design.compared) > 1 and not design.budget:
+        say("note    the compared models keep their own sizes; --budget makes them equal")
+    if args.pilot and args.plan:
+        say("note    this leaves out the pilot, which would choose other class steps and may shorten each series")
+    return common.conduct(args, sitting, trials, study.claim, partial(estimate, trials))

@@ -44,7 +44,7 @@ def confusion(
     shares = 1 / (np.bincount(labels)[labels] * len(references))
     total = sparse.csr_array((classes, classes))
     for name in references:
-        key = hashlib.sha256(repr((name, per_class, split.fingerprint)).encode()).hexdigest()[:16]
+        key = hashlib.sha256(repr((name, split.fingerprint)).encode() + rows.tobytes()).hexdigest()[:16]
         if not (path := folder / f".reference-{key}.json").exists():
             predictions = _predictions(name, dataset, rows, accelerator)
             folder.mkdir(parents=True, exist_ok=True)

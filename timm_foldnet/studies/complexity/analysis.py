@@ -10,11 +10,12 @@ import numpy as np
 
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity.design import Point, restored
-from timm_foldnet.studies.complexity.networks import Network
+from timm_foldnet.studies.complexity.networks import TOLERANCE, Network
 from timm_foldnet.studies.complexity.orders import Regime
-from timm_foldnet.studies.statistics import Estimate, mean, slope
+from timm_foldnet.studies.statistics import UNKNOWN, Estimate, mean, slope
+from timm_foldnet.training.evaluation import wilson_interval
 
-NEAR = 1.0  # points of top-1 that a smaller model may give up
+NEAR = 1.0  # points of top-1 that a smaller model may give up, unless the scored images are too few to show that
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ CLAIMS = (
         "change in the slope for twice the classes",
         lambda c: 2 * c.leading_term(c.top1.mean(0), 2),
         steps=3,
-        verdicts=("steepens", "no bend found", "flattens"),
+        verdicts=("steepens", "undecided", "flattens"),
     ),
     Claim("A larger model is better", "mean lead of the largest over the smallest", lambda c: c.lead.mean(), steps=1),
     Claim(
@@ -110,11 +111,28 @@ class Findings:
         """The status of each run that failed or diverged."""
         return [result["status"] for _, result in self.runs[network.key, regime, classes] if "error" in result]
 
+    def baseline(self, regime: Regime, classes: int) -> tuple[float, float]:
+        """The number of scored images, and the top-1 of always answering with their largest class."""
+        runs = (result for n in self.design.networks() for _, result in self.runs[n.key, regime, classes])
+        finished = [result for result in runs if result["status"] == store.FINISHED]
+        # Format 1 does not require these two in a result.
+        scored = [result.get("scored") or result["history"][-1]["eval_samples"] for result in finished]
+        return mean(scored).value, mean([r.get("chance", 100 / classes) for r in finished] or [100 / classes]).value
+
+    def whole_repeats(self, networks: Sequence[Network], regime: Regime, steps: Sequence[int]) -> list[np.ndarray]:
+        """Top-1 by model and step, for each repeat in which all those runs finished. A repeat counts once."""
+        grid = [[self.scores(network, regime, k) for k in steps] for network in networks]
+        whole = sorted(set.intersection(*(set(scores) for row in grid for scores in row)))
+        return [np.array([[scores[run] for scores in row] for row in grid]) for run in whole]
+
     def fit(self, network: Network, regime: Regime) -> tuple[Estimate, float]:
-        """The slope of the least-squares line through every run, for twice the classes, and its R²."""
-        runs = [(math.log2(k), score) for k in self.steps(regime) for score in self.scores(network, regime, k).values()]
-        found, correlation = slope([x for x, _ in runs], [y for _, y in runs])
-        return found, correlation**2
+        """The least-squares slope for twice the classes, as the mean over repeats, and the line's R²."""
+        steps = [k for k in self.steps(regime) if self.scores(network, regime, k)]
+        if len(steps) < 2:
+            return UNKNOWN, math.nan
+        x, curves = np.log2(steps).tolist(), [top1[0].tolist() for top1 in self.whole_repeats([network], regime, steps)]
+        correlation = slope(x * len(curves), [score for curve in curves for score in curve])[1]
+        return mean([slope(x, curve)[0].value for curve in curves]), correlation**2 if len(steps) > 2 else math.nan
 
     def doublings(self, first: Network, second: Network) -> float:
         return math.log2(self.parameters(second) / self.parameters(first))
@@ -126,20 +144,25 @@ class Findings:
         return mean([(after[run] - before[run]) / doublings for run in after if run in before])
 
     def tested(self, claim: Claim, series: Sequence[Network], regime: Regime) -> Estimate | None:
-        """Over the repeats in which every run of the series finished. None if the claim does not apply."""
+        """None if the claim does not apply to this series and regime."""
         sized, steps = sorted({self.parameters(n): n for n in series}.items()), self.steps(regime)
         if len(sized) < claim.models or len(steps) < claim.steps or (claim.fixed_only and regime.total is None):
             return None
-        grid = [[self.scores(network, regime, k) for k in steps] for _, network in sized]
-        whole = sorted(set.intersection(*(set(scores) for row in grid for scores in row)))
         axes = np.log2([parameters for parameters, _ in sized]), np.log2(steps)
-        repeats = (np.array([[scores[run] for scores in row] for row in grid]) for run in whole)
+        repeats = self.whole_repeats([network for _, network in sized], regime, steps)
         return mean([claim.measure(Curves(top1, *axes)) for top1 in repeats])
 
     def choices(self, regime: Regime, classes: int) -> tuple[Network, Network] | None:
-        """The most accurate model, and the smallest that comes NEAR it."""
+        """The most accurate model, and the smallest that comes NEAR it. None unless it clearly beats chance."""
         means = [(n, self.spread(n, regime, classes)[0]) for n in self.design.networks()]
         if not (ranked := sorted((pair for pair in means if not math.isnan(pair[1])), key=lambda pair: -pair[1])):
             return None
         best, highest = ranked[0]
-        return best, min((network for network, top1 in ranked if top1 >= highest - NEAR), key=self.parameters)
+        scored, chance = self.baseline(regime, classes)
+        hits = round(highest * scored / 100)
+        if 100 * wilson_interval(hits, round(scored))[0] <= chance:
+            return None
+        enough = min(highest - NEAR, 100 * wilson_interval(hits, round(scored), z=1)[0])
+        good = [network for network, top1 in ranked if top1 >= enough]
+        small = min(map(self.parameters, good)) * (1 + TOLERANCE) / (1 - TOLERANCE)  # one budget is one size
+        return best, next(network for network in good if self.parameters(network) <= small)

@@ -52,6 +52,12 @@ def short_name(network: Network, among: Sequence[Network]) -> str:
     return " ".join([network.name] * any(other.name != network.name for other in among) + own)
 
 
+def series_title(series: Sequence[Network]) -> str:
+    """The models' name and the keys that vary, or their several names."""
+    keys = [key for key, value in series[0].kwargs.items() if any(n.kwargs.get(key) != value for n in series)]
+    return ", ".join(dict.fromkeys(network.name for network in series)) + f" by {' and '.join(keys)}" * bool(keys)
+
+
 def parse_series(text: str) -> list[Network]:
     """NAME:KEY=A,B,C gives three models. Several keys move in tandem, and a key with one value holds for all."""
     name, *settings = (part.strip() for part in text.split(":"))

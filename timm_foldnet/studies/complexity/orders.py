@@ -9,7 +9,7 @@ from scipy import sparse
 from timm_foldnet.data.subsets import Subset
 from timm_foldnet.errors import FoldNetError
 
-FEWEST_IMAGES = 2  # of a class: one to learn from and one to hold out
+FEWEST_IMAGES = 2  # of a class: one to learn from, and one for early stopping to hold out
 EASE = 0.01  # a class with this ambiguity is drawn a quarter as often as one with none
 
 
@@ -70,6 +70,6 @@ def subset(
             index = chosen[short[0]]
             raise FoldNetError(
                 f"{shared} needs {quotas[short[0]]:,} of each, and {names[index]!r} has {counts[index]:,}. "
-                "Lower the total in --fixed, or start it at more classes with --fixed TOTAL:CLASSES"
+                "Lower the total, start it later with --fixed TOTAL:CLASSES, or leave it out with --fixed alone"
             )
     return Subset(tuple(chosen.tolist()), tuple(quotas.tolist()))

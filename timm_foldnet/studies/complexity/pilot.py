@@ -31,7 +31,7 @@ class Paused(Exception):
 
 def trained(study: Study, folder: Path, sitting: Sitting, design: Design) -> list[float | None]:
     """With its first three arguments, the Scorer that really trains. Every shard runs the whole pilot."""
-    study = replace(study, design=design)
+    study = replace(study, design=design, set_aside=(*study.set_aside, HOLDOUT))
     study.claim(folder)
     signal = carry_out(trials := study.trials(), folder, replace(sitting, shard=(0, 1)))
     with store.locked(folder):
@@ -46,7 +46,7 @@ def search(design: Design, top1: Scorer) -> Design:
     if not design.series:
         raise FoldNetError("the pilot needs a series of sizes to choose from. Give --scale")
     most = design.steps[-1]
-    single = replace(design, holdout=HOLDOUT, compared=(), regimes=(Regime(),), orders=1, repeats=1)
+    single = replace(design, compared=(), regimes=(Regime(),), orders=1, repeats=1)
 
     def scores(network: Network, steps: Sequence[int]) -> list[float | None]:
         return top1(replace(single, series=[[network]], steps=steps))

@@ -1,4 +1,4 @@
-"""Accuracy against the number of classes, as in the paper's Figure 3."""
+"""Accuracy against the number of classes, as in the paper's Figure 3, and against the parameters."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +8,11 @@ import numpy as np
 
 from timm_foldnet.figures import panels, save, style
 from timm_foldnet.studies.complexity.analysis import Findings
-from timm_foldnet.studies.complexity.networks import Network, short_name
+from timm_foldnet.studies.complexity.networks import Network, series_title, short_name
 from timm_foldnet.studies.complexity.orders import Regime
 
 
-def plot(found: Findings, groups: Sequence[Sequence[Network]], path: Path) -> None:
+def by_classes(found: Findings, groups: Sequence[Sequence[Network]], path: Path) -> None:
     """A row for each group of models and a column for each regime."""
     regimes = found.design.regimes
     figure, grid = panels(len(groups), len(regimes), (4.4, 3.5), sharey="col")
@@ -34,11 +34,32 @@ def _panel(axes: Any, found: Findings, networks: Sequence[Network], regime: Regi
             height, edge = [0.02 + 0.025 * number] * len(lost), axes.get_xaxis_transform()
             axes.plot(lost, height, "x", color=look["color"], transform=edge)
     dense = np.geomspace(steps[0], steps[-1])
-    axes.plot(dense, 100 / dense, "--", color="grey", lw=1, label="chance")
+    chance = np.log([found.baseline(regime, k)[1] for k in steps])
+    axes.plot(dense, np.exp(np.interp(np.log(dense), np.log(steps), chance)), "--", color="grey", lw=1, label="chance")
     axes.set(xscale="log", xlabel="classes", ylabel="top-1 (%)")
     axes.set_xticks(steps, [f"{k:,}" for k in steps], rotation=45 * (len(steps) > 8))
     axes.minorticks_off()
-    family = f"{networks[0].name}: " if len({network.name for network in networks}) == 1 else ""
-    axes.set_title(family + regime.title, fontsize=10, parse_math=False)
-    for text in axes.legend(fontsize=8).get_texts():
+    family = f"{series_title(networks)}\n" if networks in found.design.series else ""
+    _label(axes, family + regime.title)
+
+
+def by_parameters(found: Findings, path: Path) -> None:
+    """Every model at the most classes, with a panel for each regime."""
+    design, most = found.design, found.design.steps[-1]
+    scaled = {network.key for series in design.series for network in series}
+    groups = [*design.series, *([network] for network in design.compared if network.key not in scaled)]
+    figure, grid = panels(1, len(design.regimes), (4.4, 3.9))
+    for axes, regime in zip(grid, design.regimes, strict=True):
+        for number, group in enumerate(groups):
+            means, spreads = np.array([found.spread(network, regime, most) for network in group]).T
+            sizes, look = list(map(found.parameters, group)), style(number) | {"lw": 1.2, "capsize": 2}
+            axes.errorbar(sizes, means, spreads, label=series_title(group), **look)
+        axes.set(xscale="log", xlabel="parameters", ylabel="top-1 (%)")
+        _label(axes, f"{most:,} classes\n{regime.title}", legend=axes is grid[0])
+    save(figure, path)
+
+
+def _label(axes: Any, title: str, legend: bool = True) -> None:
+    axes.set_title(title, fontsize=10, parse_math=False)
+    for text in axes.legend(fontsize=8).get_texts() if legend else ():
         text.set_parse_math(False)

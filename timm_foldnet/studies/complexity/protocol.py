@@ -29,6 +29,7 @@ def with_drawn_rate(setting: str, run_name: str, options: Options, folder: Path)
     with FileLock(path.with_name(f".{setting}.lock")):
         if not path.exists():
             sweep = range_test.range_test(replace(options, seed=0))
+            sweep.check()  # a sweep that is of no use is not kept
             write_json(path, {"format_version": store.FORMAT_VERSION, **asdict(sweep)})
     saved = read_json(path, store.FORMAT_VERSION)
     rate, recipe = range_test.Sweep(saved["rates"], saved["losses"]).draw(options.seed), RECIPES[str(options.recipe)]

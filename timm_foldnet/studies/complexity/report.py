@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+from timm_foldnet.studies.complexity import plots
 from timm_foldnet.studies.complexity.analysis import CLAIMS, NEAR, Claim, Findings
 from timm_foldnet.studies.complexity.design import Design
-from timm_foldnet.studies.complexity.networks import Network, short_name
+from timm_foldnet.studies.complexity.networks import Network, series_title, short_name
 from timm_foldnet.studies.complexity.orders import Regime
-from timm_foldnet.studies.complexity.plots import plot
 from timm_foldnet.studies.reporting import write_report
 from timm_foldnet.studies.statistics import shown
 from timm_foldnet.tables import as_text, table
@@ -17,9 +17,15 @@ from timm_foldnet.training.recipes import RECIPES
 
 METHOD = (
     "Top-1 is in percent. Beside a score, ± is one standard deviation over repeats and class orders, as is a plot's "
-    "band. Beside any other figure, it is the 95% interval. Parameters include the head for the most classes. "
-    "A cross on a plot's lower edge marks a run that failed or diverged."
+    "band. Beside any other figure, it is the 95% interval over them. Parameters include the head for the most "
+    "classes. A cross on a plot's lower edge marks a run that failed or diverged. "
+    "Chance is the score of always answering with the largest class."
 )
+CHOICE = (
+    f"A model is as good as the most accurate one if it is within {NEAR:g} point, or within the standard error that so "
+    "many images leave. They are chosen on the images that score them, so a narrow win may be luck."
+)
+GAIN = "Which way to grow: points of top-1 for twice the parameters or, where two models have one size, for the change."
 
 
 def report(folder: Path) -> str:
@@ -27,18 +33,21 @@ def report(folder: Path) -> str:
     design = (found := Findings(folder)).design
     parts = [f"{_schedule(design)} {METHOD}"]
     if len(design.networks()) > 1:
-        parts += ["## Which model", "These are chosen on the images that score them, so a narrow win may be luck."]
-        parts += [choices(found, design.regimes)]
+        plots.by_parameters(found, folder / "parameters.png")
+        parts += ["## Which model", CHOICE, choices(found, design.regimes), "![Accuracy by parameters](parameters.png)"]
     if design.series:
-        plot(found, design.series, folder / "scaling.png")
+        plots.by_classes(found, design.series, folder / "scaling.png")
         parts += ["## Scaling", "![Accuracy by classes as models scale](scaling.png)"]
+    if any(len(series) > 1 for series in design.series):
+        parts += [GAIN]
+        for regime in design.regimes:
+            parts += [f"### {regime.title.capitalize()}", gains(found, regime)]
     for series in design.series:
-        parts += [f"## {as_text(title(series))}", *filter(None, [claims(found, series)])]
+        parts += [f"## {as_text(series_title(series))}", *filter(None, [claims(found, series)])]
         for regime in design.regimes:
             parts += [f"### {regime.title.capitalize()}", accuracy(found, series, regime)]
-            parts += [gains(found, [series], regime)] * (len(series) > 1)
     if design.compared:
-        plot(found, [design.compared], folder / "architectures.png")
+        plots.by_classes(found, [design.compared], folder / "architectures.png")
         parts += ["## Architectures" + (f" at {design.budget:,} parameters" if design.budget else "")]
         parts += ["![Accuracy by classes for each architecture](architectures.png)"]
         for regime in design.regimes:
@@ -54,15 +63,13 @@ def report(folder: Path) -> str:
 def _schedule(design: Design) -> str:
     recipe = replace(RECIPES[design.recipe], **design.overrides)
     text = f"A run has {'up to ' * bool(recipe.patience)}{recipe.epochs} epochs"
-    text += f", which repeat a small subset to reach {design.min_steps:,} steps." if design.min_steps else "."
+    text += f", which repeat a small subset to reach about {design.min_steps:,} steps." if design.min_steps else "."
     if design.per_class:
         text += f" In the growing regime a class brings up to {design.per_class:,} images."
+    if design.references:
+        names = ", ".join(Path(name).name for name in design.references)
+        text += f" Easy classes come first, as judged by {as_text(names)}."
     return text
-
-
-def title(series: Sequence[Network]) -> str:
-    names = ", ".join(short_name(network, series) for network in series)
-    return names if names.startswith(series[0].name) else f"{series[0].name}: {names}"
 
 
 def _counts(found: Findings, regime: Regime) -> list[str]:
@@ -88,17 +95,17 @@ def accuracy(found: Findings, networks: Sequence[Network], regime: Regime) -> st
     return table(header, map(row, networks))
 
 
-def gains(found: Findings, groups: Sequence[Sequence[Network]], regime: Regime) -> str:
+def gains(found: Findings, regime: Regime) -> str:
     """A row for each pair of neighbours in each series."""
 
     def row(first: Network, second: Network, series: Sequence[Network]) -> list[object]:
-        doublings = found.doublings(first, second)
-        step = f"{short_name(first, series)} to {short_name(second, series)}"
+        before, after = (short_name(network, series) for network in (first, second))
+        step = f"{series[0].name} " * (series[0].name not in before) + f"{before} to {after}"
         cells = (found.gain(first, second, regime, k).text("+.1f") for k in found.steps(regime))
-        return [step, f"{doublings:.1f}" if doublings else "none, so the whole gain", *cells]
+        return [step, f"{2 ** found.doublings(first, second):.1f}x", *cells]
 
-    rows = (row(first, second, series) for series in groups for first, second in pairwise(series))
-    return table(["gain for twice the parameters", "doublings", *_counts(found, regime)], rows)
+    rows = (row(first, second, series) for series in found.design.series for first, second in pairwise(series))
+    return table(["gain from", "parameters", *_counts(found, regime)], rows)
 
 
 def claims(found: Findings, series: Sequence[Network]) -> str | None:
@@ -115,10 +122,13 @@ def claims(found: Findings, series: Sequence[Network]) -> str | None:
 
 
 def choices(found: Findings, regimes: Sequence[Regime]) -> str:
-    rows = [
-        [regime.title, f"{k:,}", *(cell for n in chosen for cell in (n.label, _score(found, n, regime, k)))]
-        for regime in regimes
-        for k in found.steps(regime)
-        if (chosen := found.choices(regime, k))
-    ]
-    return table(["regime", "classes", "most accurate", "top-1", f"smallest within {NEAR:g} point", "top-1"], rows)
+    def row(regime: Regime, classes: int) -> list[object]:
+        scored, chance = found.baseline(regime, classes)
+        about = [regime.title, f"{classes:,}", shown(scored, ",.0f"), f"{chance:.1f}"]
+        if not (chosen := found.choices(regime, classes)):
+            return [*about, "none is clearly above chance" if scored > 0 else "-", *["-"] * 4]
+        cells = (cell for network in chosen for cell in (network.label, _score(found, network, regime, classes)))
+        return [*about, *cells, f"{found.parameters(chosen[1]):,}"]
+
+    header = ["regime", "classes", "scored images", "chance", "most accurate", "top-1", "smallest as good", "top-1"]
+    return table([*header, "parameters"], (row(regime, k) for regime in regimes for k in found.steps(regime)))

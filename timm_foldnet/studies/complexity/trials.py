@@ -11,9 +11,11 @@ import numpy as np
 from accelerate import Accelerator
 
 from timm_foldnet.data.dataset import Dataset
-from timm_foldnet.data.subsets import Subset
+from timm_foldnet.data.labels import some
+from timm_foldnet.data.subsets import Subset, class_counts, without
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import read_json, write_json
+from timm_foldnet.progress import say
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity import orders
 from timm_foldnet.studies.complexity.ambiguity import confusion
@@ -28,17 +30,25 @@ from timm_foldnet.training.recipes import RECIPES
 
 ORDERS = "orders.json"
 DEFAULT_STEPS = 6
+HOLDOUT = 0.2  # of each class, where the data has nothing else to score on
+
+
+def set_aside(design: Design, dataset: Dataset) -> tuple[float, ...]:
+    """Held-out images are chosen before any subset, so that all regimes are scored on the same ones."""
+    return (design.holdout or HOLDOUT,) if design.holdout or not dataset.scored_on else ()
 
 
 def class_orders(design: Design, dataset: Dataset, folder: Path) -> list[list[int]]:
     """Those saved in the folder, and more if the design asks. A class needs images to learn from and to score."""
-    usable = _counts(dataset, "train") >= orders.FEWEST_IMAGES
-    if dataset.scored_on:
-        usable &= _counts(dataset, dataset.scored_on) > 0
+    usable = class_counts(dataset, "train") >= orders.FEWEST_IMAGES
+    usable &= class_counts(dataset, str(dataset.scored_on)) > 0
+    if lacking := [dataset.classes[index] for index in np.flatnonzero(~usable)]:
+        wanted = f"{orders.FEWEST_IMAGES} training images and a {dataset.scored_on} image"
+        say(f"note    a class needs {wanted}, which leaves out {len(lacking):,}: {some(lacking)}")
     if usable.sum() < (needed := max(design.steps, default=3)):
         raise FoldNetError(
-            f"the study needs {needed:,} classes, and {dataset.name} has {usable.sum():,} with at least "
-            f"{orders.FEWEST_IMAGES} training images and one to score. Lower --classes"
+            f"the study needs {needed:,} classes, and {dataset.name} has {usable.sum():,} with enough images. "
+            "Lower --classes, or give it no numbers for steps that fit"
         )
     found, position = [], {name: i for i, name in enumerate(dataset.classes)}
     if (folder / ORDERS).exists():
@@ -50,10 +60,6 @@ def class_orders(design: Design, dataset: Dataset, folder: Path) -> list[list[in
         matrix = confusion(dataset, design.references, design.reference_images, folder, hardware.start("float32"))
         return found + [orders.easy_first_order(usable, seed, matrix, design.max_ambiguity) for seed in seeds]
     return found + [orders.random_order(usable, seed) for seed in seeds]
-
-
-def _counts(dataset: Dataset, split: str) -> np.ndarray:
-    return np.bincount(dataset.split(split).labels, minlength=len(dataset.classes))
 
 
 def _made_from(design: Design, dataset: Dataset) -> list[Any]:
@@ -90,23 +96,22 @@ class Study:
     design: Design  # settled
     base: Options  # what the runs share: their data
     class_order: list[list[int]]
+    set_aside: tuple[float, ...] = ()
 
     @cached_property
     def dataset(self) -> Dataset:
-        return self.base.opened()
+        return without(self.base.opened(), self.set_aside)
 
     def trials(self) -> list[Trial]:
         design, names = self.design, self.dataset.classes
         check_count(design.repeats * design.orders * len(design.regimes) * len(design.steps) * len(design.networks()))
-        counts = _counts(self.dataset, "train")
+        counts, scored = (class_counts(self.dataset, split) for split in ("train", str(self.dataset.scored_on)))
         recipe, facts = replace(RECIPES[design.recipe], **design.overrides), self.facts
-        if recipe.patience and not design.holdout and not self.dataset.scored_on:
-            raise FoldNetError(f"early stopping uses the held-out images, so {self.dataset.name} needs a val split too")
 
         @cache
         def subset(order: int, classes: int, regime: orders.Regime) -> Subset:
             found = orders.subset(self.class_order[order], classes, regime, counts, names, design.per_class)
-            return replace(found, seed=design.seed * 2**32 + order)
+            return replace(found, seed=design.seed * 2**32 + order, set_aside=self.set_aside)
 
         def trial(point: Point) -> Trial:
             part, network = subset(point.order, point.classes, point.regime), point.network
@@ -114,10 +119,11 @@ class Study:
             passes = math.ceil(design.min_steps * min(images, recipe.batch_size) / (recipe.epochs * images))
             overrides = design.overrides | {"epochs": recipe.epochs, "epoch_repeats": max(recipe.epoch_repeats, passes)}
             options = replace(self.base, model=network.name, model_kwargs=network.kwargs, recipe=design.recipe)
-            options = replace(options, overrides=overrides, img_size=design.img_size, holdout=design.holdout)
-            options = replace(options, subset=part, seed=point.repeat)
+            options = replace(options, overrides=overrides, img_size=design.img_size, subset=part, seed=point.repeat)
             prepare = None if "lr" in design.overrides else partial(with_drawn_rate, point.setting, point.run_name)
             known = facts[network.key] | {"classes": point.classes, "images": images}
+            own = scored[list(part.classes)]  # chance is always answering with the largest class
+            known |= {"scored": int(own.sum()), "chance": float(100 * own.max() / own.sum())}
             return Trial(point.run_name, options, known, prepare, scored_apart if recipe.patience else None)
 
         return [trial(point) for point in design.points()]
@@ -142,15 +148,14 @@ class Study:
             write_json(folder / ORDERS, {"format_version": store.FORMAT_VERSION, **saved})
 
 
-def estimate(trials: list[Trial], dataset: Dataset, accelerator: Accelerator) -> dict[str, float]:
+def estimate(trials: list[Trial], accelerator: Accelerator) -> dict[str, float]:
     """Seconds for each run. Each model is timed once, on its largest subset."""
-    scored_per_class = _counts(dataset, dataset.scored_on).mean() if dataset.scored_on else 0
     image_seconds: dict[str, float] = {}
     seconds = {}
     for trial in sorted(trials, key=lambda trial: -trial.facts["images"]):
         options, images = trial.options, trial.facts["images"]
         recipe = replace(RECIPES[str(options.recipe)], **options.overrides)
-        epoch = recipe.epoch_repeats * images + FORWARD_SHARE * scored_per_class * trial.facts["classes"]
+        epoch = recipe.epoch_repeats * images + FORWARD_SHARE * trial.facts["scored"]
         if (key := repr((options.model, options.model_kwargs))) not in image_seconds:
             image_seconds[key] = epoch_seconds(options, accelerator) / epoch
         sweep = range_test.STEPS * min(images, recipe.batch_size) if trial.prepare and options.seed == 0 else 0
