@@ -13,6 +13,14 @@ def test_the_docs_tables_are_those_of_the_stored_results():
         assert "-->\n\n<!-- end" not in expected
 
 
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            assert (target := page.parent / path if path else page).exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page.name}: {anchor}"
+
+
 def test_the_guide_from_photos_to_onnx_works_as_written(cli, digit_folder, tmp_path, monkeypatch):
     from PIL import Image
 
