@@ -18,6 +18,9 @@ from timm_foldnet.training.run_folder import State
 # With many classes, a quicker sweep learns too little to stand out from the batches' noise.
 STEPS, REACH = 200, 100.0  # the rate goes from this factor below the recipe's own to this factor above it
 LEVEL = 0.15  # the loss has stopped falling when no more than this share of its fall is left
+# A new model may start far above the loss of a blind guess. Shedding more than this of the excess is not learning,
+# and would make the rest of the fall look level.
+EXCESS = 0.2
 WINDOW = 17  # steps that each loss is averaged over. The window is centred, so that it does not delay the rise
 NOISE = 2.0  # the least fall that counts, in median changes from one step to the next. A flat loss seldom makes it
 SPAN = 4.0  # rates are drawn from up to this factor below divergence
@@ -28,6 +31,7 @@ HOPELESS = 3.0  # times the first loss, at which the test ends early
 class Sweep:
     rates: list[float]
     losses: list[float]
+    classes: int
 
     @property
     def smoothed(self) -> list[float]:
@@ -42,7 +46,8 @@ class Sweep:
         a second valley at rates that are far too high to train with.
         """
         losses = np.array(self.smoothed)
-        return self.rates[int(np.argmax(losses <= losses.min() + LEVEL * (losses[0] - losses.min())))]
+        fall = max(0, min(losses[0], math.log(self.classes) + EXCESS) - losses.min())
+        return self.rates[int(np.argmax(losses <= losses.min() + LEVEL * fall))]
 
     @property
     def still_falling(self) -> bool:
@@ -82,7 +87,7 @@ def range_test(options: Options) -> Sweep:
             if not math.isfinite(loss) or (losses and loss / images > HOPELESS * max(losses[0], 1)):
                 break
             losses.append(loss / images)
-    return Sweep(rates[: len(losses)], losses)
+    return Sweep(rates[: len(losses)], losses, len(plan.dataset.classes))
 
 
 def plot(sweep: Sweep, path: Path) -> None:

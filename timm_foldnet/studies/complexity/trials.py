@@ -120,7 +120,7 @@ class Study:
             overrides = design.overrides | {"epochs": recipe.epochs, "epoch_repeats": max(recipe.epoch_repeats, passes)}
             options = replace(self.base, model=network.name, model_kwargs=network.kwargs, recipe=design.recipe)
             options = replace(options, overrides=overrides, img_size=design.img_size, subset=part, seed=point.repeat)
-            prepare = None if "lr" in design.overrides else partial(with_drawn_rate, point.setting, point.run_name)
+            prepare = None if "lr" in design.overrides else partial(with_drawn_rate, point)
             known = facts[network.key] | {"classes": point.classes, "images": images}
             own = scored[list(part.classes)]  # chance is always answering with the largest class
             known |= {"scored": int(own.sum()), "chance": float(100 * own.max() / own.sum())}
