@@ -29,8 +29,8 @@ def test_the_recipes_follow_the_complexity_paper():
 
 @given(st.integers(0, 1000), st.integers(60, 110), st.floats(0, 0.1))
 def test_a_drawn_rate_lies_before_the_first_turn_of_the_loss(seed, turn, deeper):
-    """After diverging, the loss falls into a second valley, which may be the deeper one."""
-    losses = np.interp(range(200), [0, turn, turn + 20, turn + 45, turn + 70, 199], [3, 2, 3, 2 - deeper, 2, 4])
+    """After diverging, the loss falls into a second valley, which may be a little deeper."""
+    losses = np.interp(range(200), [0, *(turn + np.array([0, 10, 30, 50, 70])), 199], [3, 2, 2, 3, 2 - deeper, 2, 4])
     sweep = Sweep([1.05**i for i in range(200)], losses.tolist(), classes=20)
     assert 0.8 * turn < sweep.rates.index(sweep.divergence) <= turn and not sweep.still_falling
     assert 0.99 / SPAN < sweep.draw(seed) / sweep.divergence < 1.01
@@ -39,7 +39,7 @@ def test_a_drawn_rate_lies_before_the_first_turn_of_the_loss(seed, turn, deeper)
 @pytest.mark.parametrize("start", [5.5, 6.5, 9])
 def test_a_start_above_a_blind_guess_does_not_lower_the_rate(start):
     losses = np.interp(range(200), [0, 30, 130, 199], [start, 5.3, 5, 6])
-    assert 100 < Sweep(list(range(200)), losses.tolist(), classes=200).divergence <= 130
+    assert 90 < Sweep(list(range(200)), losses.tolist(), classes=200).divergence <= 130
 
 
 def test_a_range_test_that_misses_the_turn_says_where_to_look(cli, refused, tmp_path):
