@@ -10,16 +10,17 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from scipy import sparse, stats
 from support import ROOT, TINY
 
 from timm_foldnet import incoherence
-from timm_foldnet.data.dataset import Dataset, array_split
+from timm_foldnet.data.dataset import Dataset, Split, array_split
 from timm_foldnet.data.sources import open_dataset
 from timm_foldnet.data.subsets import class_counts, kept_rows, without
 from timm_foldnet.models import baselines
 from timm_foldnet.studies import folder as store
-from timm_foldnet.studies.complexity import ambiguity, orders, pilot
+from timm_foldnet.studies.complexity import ambiguity, orders, pilot, trials
 from timm_foldnet.studies.complexity.design import Design, presets
 from timm_foldnet.studies.complexity.networks import Network, matched, parse_series
 from timm_foldnet.training import hardware, options
@@ -153,6 +154,16 @@ def test_uneven_classes_raise_chance_and_a_class_too_small_is_named(cli, digit_f
     flags = "--data", data, "--classes", 2, "--recipe", "adam", "--lr", 0.01, "--output", tmp_path / "study"
     code, out, err = cli(*SMALL, "--scale", "base_resnet4:width=2,4", *flags)
     assert code == 0 and "leaves out 1: 'two'" in err and "| 2 | 5 | 80.0 | none is clearly above chance |" in out
+
+
+def test_the_papers_preset_plans_on_long_tailed_classes(tmp_path):
+    sizes = np.random.default_rng(0).integers(1, 700, 15_000)
+    split = Split(np.repeat(np.arange(len(sizes)), sizes), lambda _: Image.new("RGB", (8, 8)), "")
+    data, design = Dataset("x", list(map(str, range(len(sizes)))), {"train": split}), presets()["paper"][1]
+    design, aside = replace(design, compared=(), series=[design.series[0][:1]]), trials.set_aside(design, data)
+    order = trials.class_orders(design, without(data, aside), tmp_path)
+    planned = trials.Study(trials.settled(design, order), options.Options(dataset=data), order, aside).trials()
+    assert [t.facts["images"] for t in planned if t.facts["classes"] == 3761] == [3761 * 400, 100_000] * 5
 
 
 def test_a_presets_total_that_starts_past_the_classes_is_left_out(cli, tmp_path):

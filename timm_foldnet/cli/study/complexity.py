@@ -18,6 +18,7 @@ from timm_foldnet.studies.complexity.trials import Study, class_orders, estimate
 
 _PLAIN_FLAGS = (
     "per_class",
+    "min_per_class",
     "min_steps",
     "seed",
     "references",
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("subsets").add_argument
     add("--classes", nargs="*", type=arguments.positive, metavar="K", help="with no numbers, six steps from 2 to all")
     add("--per-class", type=arguments.positive, metavar="N", help="most images of a class in the growing regime")
+    add("--min-per-class", type=arguments.positive, metavar="N", help="leave out classes with fewer training images")
     add("--fixed", nargs="*", type=_regime, metavar="TOTAL[:K]", help="fixed totals, each from K classes on; or none")
     add("--orders", type=arguments.positive, metavar="N", help="class orders to repeat everything for (default: 1)")
     add("--seed", type=arguments.whole, metavar="N", help="of the class orders (default: 0)")
@@ -72,10 +74,9 @@ def _design(args: argparse.Namespace) -> tuple[str, Design]:
         design = replace(design, series=[parse_series(t) for t in args.scale or ()], compared=compared, budget=None)
     if args.fixed is not None:
         design = replace(design, regimes=(Regime(), *{regime.total: regime for regime in args.fixed}.values()))
-    steps = (
-        () if args.max_ambiguity and args.classes is None else design.steps if args.classes is None else args.classes
-    )
-    return source, replace(design, steps=steps, budget=design.budget if args.budget is None else args.budget)
+    if args.classes is not None or args.max_ambiguity:  # a limit ends the order at an unknown class
+        design = replace(design, steps=args.classes or ())
+    return source, design if args.budget is None else replace(design, budget=args.budget)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from timm_foldnet.studies.complexity.networks import Network, parse_series
-from timm_foldnet.studies.complexity.orders import Regime
+from timm_foldnet.studies.complexity.orders import FEWEST_IMAGES, Regime
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Design:
     img_size: int | None = None
     holdout: float | None = None
     per_class: int | None = None  # the most images that a class brings in the growing regime
+    min_per_class: int = FEWEST_IMAGES  # a class with fewer training images is left out
     min_steps: int = 0  # an epoch repeats a small subset, to reach this
     seed: int = 0
     references: Sequence[str] = ()  # with any, easy classes come first
@@ -101,6 +102,7 @@ def presets() -> dict[str, tuple[str | None, Design]]:
     full = Design(
         img_size=224,
         per_class=400,
+        min_per_class=400,  # many of ImageNet-21k's classes have a handful
         series=[
             parse_series(f"{large}:layers=4,10,18,34:width=64"),
             parse_series(f"{large}:layers=10:width=16,32,64,128"),

@@ -70,6 +70,7 @@ def subset(
             index = chosen[short[0]]
             raise FoldNetError(
                 f"{shared} needs {quotas[short[0]]:,} of each, and {names[index]!r} has {counts[index]:,}. "
-                "Lower the total, start it later with --fixed TOTAL:CLASSES, or leave it out with --fixed alone"
+                "Lower the total, start it later with --fixed TOTAL:CLASSES, leave it out with --fixed alone, "
+                "or leave out small classes with --min-per-class"
             )
     return Subset(tuple(chosen.tolist()), tuple(quotas.tolist()))

@@ -14,13 +14,12 @@ from timm_foldnet.studies.complexity.design import Design
 from timm_foldnet.studies.complexity.networks import Network
 from timm_foldnet.studies.complexity.orders import Regime, exponential_steps
 from timm_foldnet.studies.complexity.report import report
-from timm_foldnet.studies.complexity.trials import Study
+from timm_foldnet.studies.complexity.trials import HOLDOUT, Study
 from timm_foldnet.studies.runner import Sitting, carry_out
 from timm_foldnet.studies.statistics import slope
 
 STEP_POINTS = 10.0  # the fall in top-1 from one class step to the next
 WORTHWHILE_POINTS = 1.0  # a series ends with the first size that gains less than this
-HOLDOUT = 0.2
 # Trains a design, and gives each run's top-1 in the order of its points, or None for a run with no score.
 Scorer = Callable[[Design], list[float | None]]
 

@@ -40,10 +40,11 @@ def set_aside(design: Design, dataset: Dataset) -> tuple[float, ...]:
 
 def class_orders(design: Design, dataset: Dataset, folder: Path) -> list[list[int]]:
     """Those saved in the folder, and more if the design asks. A class needs images to learn from and to score."""
-    usable = class_counts(dataset, "train") >= orders.FEWEST_IMAGES
+    fewest = max(orders.FEWEST_IMAGES, design.min_per_class)
+    usable = class_counts(dataset, "train") >= fewest
     usable &= class_counts(dataset, str(dataset.scored_on)) > 0
     if lacking := [dataset.classes[index] for index in np.flatnonzero(~usable)]:
-        wanted = f"{orders.FEWEST_IMAGES} training images and a {dataset.scored_on} image"
+        wanted = f"{fewest:,} training images and a {dataset.scored_on} image"
         say(f"note    a class needs {wanted}, which leaves out {len(lacking):,}: {some(lacking)}")
     if usable.sum() < (needed := max(design.steps, default=3)):
         raise FoldNetError(
@@ -66,6 +67,7 @@ def _made_from(design: Design, dataset: Dataset) -> list[Any]:
     return [
         store.identity(dataset)["digest"],
         design.seed,
+        design.min_per_class,
         *design.references,
         design.reference_images,
         design.max_ambiguity,
