@@ -8,6 +8,8 @@ from typing import Any
 from benchmarks.commands import TARGET
 from benchmarks.harness import RESULTS, ROOT, load
 from timm_foldnet import paper
+from timm_foldnet.studies.complexity import report as complexity
+from timm_foldnet.studies.complexity.analysis import Findings
 from timm_foldnet.studies.folding.analysis import finished_runs
 from timm_foldnet.studies.folding.design import read_design
 from timm_foldnet.studies.folding.report import tables as folding_tables
@@ -78,6 +80,19 @@ def _folding() -> dict[str, str]:
             gains = (f"{top1 - base:+.2f}" if top1 else "" for top1 in folded)
             lines.append([data, size + ", Mixup" * mixup, f"{base:.2f}", *gains])
     return {"folding": "\n\n".join(ours.values()), "paper": table(lines)}
+
+
+def _complexity() -> dict[str, str]:
+    """The stored complexity study: every model and step in the growing regime, and the findings in all."""
+    found = Findings(RESULTS / "complexity")
+    design, growing = found.design, found.design.regimes[0]
+    depth, width, _ = design.series
+    return {
+        "complexity_scores": complexity.accuracy(found, design.networks(), growing),
+        "complexity_gains": complexity.gains(found, growing),
+        "complexity_depth": str(complexity.claims(found, depth)),
+        "complexity_width": str(complexity.claims(found, width)),
+    }
 
 
 def _summary() -> str:
@@ -173,7 +188,7 @@ def tables() -> dict[str, str]:
         ),
     }
     measured = {part: make(load(part)) for part, make in makers.items() if load(part)}
-    return measured | _folding() | {"summary": _summary()}
+    return measured | _folding() | _complexity() | {"summary": _summary()}
 
 
 def docs() -> dict[Path, str]:

@@ -96,7 +96,7 @@ def presets() -> dict[str, tuple[str | None, Design]]:
         budget=335_000,  # it gives a ResNet and a FoldNet that the series have too, so those runs are shared
         steps=(2, 6, 20, 63, 200),
         regimes=(Regime(), Regime(1000), Regime(4000, 20)),
-        repeats=4,
+        repeats=5,
     )
     large = "base_resnet:stem_stride=4"
     full = Design(
