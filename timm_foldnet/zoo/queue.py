@@ -41,6 +41,7 @@ def work_through(entries: Sequence[Entry], job: Job) -> Iterator[str]:
     """Yields a line about each entry. Ends early at the time limit or on a signal."""
     deadline = None if job.time_limit is None else time.monotonic() + job.time_limit
     shelf.recover(job.hub)
+    begun = False  # even the shortest slice takes a step
     for entry in entries:
         held, folder = read_records(job.hub), job.work / entry.name
         source = job.sources.get(entry.data) or DATA[entry.data].source
@@ -57,11 +58,11 @@ def work_through(entries: Sequence[Entry], job: Job) -> Iterator[str]:
             yield f"{entry.name}: skipped, it needs a GPU"
         elif start and start not in held:
             yield f"{entry.name}: skipped, it grows from {start}, which is not in the zoo"
-        elif deadline is not None and time.monotonic() >= deadline:
+        elif begun and deadline is not None and time.monotonic() >= deadline:
             yield "Reached the time limit. Run the same command to continue."
             return
         else:
-            options = _options(entry, job, folder, source, start)
+            options, begun = _options(entry, job, folder, source, start), True
             outcome = train(replace(options, time_limit=None if deadline is None else deadline - time.monotonic()))
             if not outcome.finished:
                 yield f"{entry.name}: saved at step {outcome.step} of {outcome.steps}. Run the same command to go on."
