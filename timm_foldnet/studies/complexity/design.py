@@ -1,12 +1,13 @@
 """What a complexity study trains: models, regimes, class counts, class orders and repeats."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
 from timm_foldnet.studies.complexity.networks import Network, parse_series
 from timm_foldnet.studies.complexity.orders import FEWEST_IMAGES, Regime
+from timm_foldnet.training.recipes import RECIPES, Recipe
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,9 @@ class Design:
     regimes: Sequence[Regime] = (Regime(),)
     orders: int = 1
     repeats: int = 3
+
+    def training(self) -> Recipe:
+        return replace(RECIPES[self.recipe], **self.overrides)
 
     def networks(self) -> list[Network]:
         return list({n.key: n for group in (*self.series, self.compared) for n in group}.values())

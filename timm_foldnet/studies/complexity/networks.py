@@ -44,17 +44,21 @@ class Network:
             return None
 
 
+def _varying(network: Network, among: Sequence[Network]) -> list[str]:
+    return [key for key, value in network.kwargs.items() if any(other.kwargs.get(key) != value for other in among)]
+
+
 def short_name(network: Network, among: Sequence[Network]) -> str:
     """What tells it from the others."""
     if len({other.name for other in among}) == len(among):
         return network.name
-    own = [f"{key}={value}" for key, value in network.kwargs.items() if any(o.kwargs.get(key) != value for o in among)]
+    own = [f"{key}={network.kwargs[key]}" for key in _varying(network, among)]
     return " ".join([network.name] * any(other.name != network.name for other in among) + own)
 
 
 def series_title(series: Sequence[Network]) -> str:
     """The models' name and the keys that vary, or their several names."""
-    keys = [key for key, value in series[0].kwargs.items() if any(n.kwargs.get(key) != value for n in series)]
+    keys = _varying(series[0], series)
     return ", ".join(dict.fromkeys(network.name for network in series)) + f" by {' and '.join(keys)}" * bool(keys)
 
 

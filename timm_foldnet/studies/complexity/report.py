@@ -1,7 +1,6 @@
 """A complexity study's report. Runs that failed or diverged are marked wherever a score stands."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from timm_foldnet.studies.complexity.orders import Regime
 from timm_foldnet.studies.reporting import write_report
 from timm_foldnet.studies.statistics import shown
 from timm_foldnet.tables import as_text, table
-from timm_foldnet.training.recipes import RECIPES
 
 METHOD = (
     "Top-1 is in percent. Beside a score, ± is one standard deviation over repeats and class orders, as is a plot's "
@@ -61,7 +59,7 @@ def report(folder: Path) -> str:
 
 
 def _schedule(design: Design) -> str:
-    recipe = replace(RECIPES[design.recipe], **design.overrides)
+    recipe = design.training()
     text = f"A run has {'up to ' * bool(recipe.patience)}{recipe.epochs} epochs"
     text += f", which repeat a small subset to reach about {design.min_steps:,} steps." if design.min_steps else "."
     if design.per_class:

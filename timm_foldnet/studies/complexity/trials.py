@@ -108,7 +108,7 @@ class Study:
         design, names = self.design, self.dataset.classes
         check_count(design.repeats * design.orders * len(design.regimes) * len(design.steps) * len(design.networks()))
         counts, scored = (class_counts(self.dataset, split) for split in ("train", str(self.dataset.scored_on)))
-        recipe, facts = replace(RECIPES[design.recipe], **design.overrides), self.facts
+        recipe, facts = design.training(), self.facts
 
         @cache
         def subset(order: int, classes: int, regime: orders.Regime) -> Subset:
