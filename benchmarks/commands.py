@@ -14,6 +14,7 @@ from typing import Any
 from benchmarks.harness import MODEL, ROOT, last_metrics, seconds, timed
 from timm_foldnet import optimize
 from timm_foldnet.data.sources import open_dataset
+from timm_foldnet.runtime import machine
 from timm_foldnet.training import hardware
 from timm_foldnet.training.learner import Learner
 from timm_foldnet.training.options import Options
@@ -54,7 +55,7 @@ def peer(data: str, work: Path, script: Path, budget: float) -> dict[str, Any]:
     # Our fast path keeps freed memory in the allocator. The peer gets the same advantage.
     allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
     sample, rates = write_images(data, work / "sample", 2000), {}
-    for precision in ("", " --amp --amp-dtype bfloat16")[: 1 + hardware.has_fast_bf16()]:
+    for precision in ("", " --amp --amp-dtype bfloat16")[: 1 + machine.has_fast_bf16()]:
         pilot = [*(flags + precision).split(), "--epochs", "1", "--log-interval", "1", "--data-dir", str(sample)]
         command = [sys.executable, str(script), *pilot, "--output", str(work / "pilot")]
         log = subprocess.run(command, env=os.environ | allocator, check=True, capture_output=True, text=True).stderr

@@ -28,7 +28,7 @@ def families() -> list[dict[str, Any]]:
     rows = []
     for family, name in representatives().items():
         try:
-            graph = to_dag(storage.create_hollow(name))
+            graph = to_dag(storage.create_on_meta(name))
             found: dict[str, Any] = {"nodes": len(graph), "edges": len(graph.edges), "incoherence": incoherence(graph)}
         except FoldNetError as error:
             found = {"error": str(error)}

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from timm_foldnet.training import hardware
+from timm_foldnet.runtime.machine import cores, processor
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -59,8 +59,8 @@ def milliseconds(times: list[float]) -> float:
 
 def machine() -> dict[str, Any]:
     return {
-        "processor": hardware.processor(),
-        "cores": hardware.cores(),
+        "processor": processor(),
+        "cores": cores(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "python": platform.python_version(),
         **{name: version(name) for name in ("torch", "timm", "numba", "onnxruntime")},

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.harness import race, ratio, seconds
 from timm_foldnet import FoldNet, optimize
-from timm_foldnet.training.hardware import has_fast_bf16
+from timm_foldnet.runtime.machine import has_fast_bf16
 
 BATCH, SIZE = 4, 64
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import MODEL, last_metrics, timed
-from timm_foldnet.training import hardware
+from timm_foldnet.runtime import machine
 
 VARIANTS = {
     "fast": "",
@@ -32,5 +32,5 @@ def measure(data: str, work: Path, jobs: int | None = None) -> list[dict[str, An
         last = last_metrics(folder)
         return {"variant": name, "flags": " ".join(flags), "top1": last["eval_top1"], "seconds": last["seconds"]}
 
-    with ThreadPoolExecutor(jobs or hardware.cores()) as pool:
+    with ThreadPoolExecutor(jobs or machine.cores()) as pool:
         return list(pool.map(run, range(len(VARIANTS)), VARIANTS))

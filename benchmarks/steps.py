@@ -14,7 +14,7 @@ from timm.models import ConvMixer
 from benchmarks.harness import Work, milliseconds, race, ratio, seconds
 from timm_foldnet import FoldNet, optimize
 from timm_foldnet.fast.replay import Replay
-from timm_foldnet.training.hardware import has_fast_bf16
+from timm_foldnet.runtime.machine import has_fast_bf16
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import networkx as nx
 import pytest
 from support import ROOT
 
-LEVELS = [{"graph"}, {"models"}, {"data", "fast"}, {"training"}, {"deploy", "studies", "zoo"}, {"cli"}]
+LEVELS = [{"graph"}, {"models"}, {"fast"}, {"data"}, {"runtime"}, {"training"}, {"deploy", "studies", "zoo"}, {"cli"}]
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.runtime.allocator import keep_freed_memory
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,6 +22,7 @@ def main(argv: Sequence[str]) -> int:
     parser = _Parser(prog=f"foldnet {argv[0]}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
     args = parser.parse_args(argv[1:], argparse.Namespace(argv=argv))
+    keep_freed_memory()
     try:
         return command.run(args) or 0
     except BrokenPipeError:  # a reader such as `head` has seen enough

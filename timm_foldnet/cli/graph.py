@@ -62,9 +62,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _graph(name: str, args: argparse.Namespace) -> tuple[Any, list[int] | None]:
-    model = storage.create_hollow(name, **args.model_kwargs)
+    model = storage.create_on_meta(name, **args.model_kwargs)
     if args.img_size and model.pretrained_cfg.get("fixed_input_size"):
-        model = storage.create_hollow(name, **args.model_kwargs | {"img_size": args.img_size})
+        model = storage.create_on_meta(name, **args.model_kwargs | {"img_size": args.img_size})
     size = args.img_size and (getattr(model, "in_chans", 3), args.img_size, args.img_size)
     try:
         return to_dag(model, size), model.skips if isinstance(model, FoldNet) else None

@@ -76,12 +76,13 @@ def options_from(args: argparse.Namespace) -> Options:
 
 def _range_test(options: Options, plot: Path | None) -> int:
     from timm_foldnet.figures import FORMATS
-    from timm_foldnet.training import hardware, range_test
+    from timm_foldnet.runtime import machine
+    from timm_foldnet.training import range_test
 
     if plot:
         check_target(plot, FORMATS)
     sweep = range_test.range_test(options)
-    if not hardware.is_first_process():
+    if not machine.is_first_process():
         return 0
     if plot and sweep.losses:
         range_test.plot(sweep, plot)

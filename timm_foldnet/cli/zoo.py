@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int | None:
 
 def train(args: argparse.Namespace) -> None:
     """Work through the queue of checkpoints. The same command resumes."""
-    from timm_foldnet.training.hardware import is_first_process
+    from timm_foldnet.runtime.machine import is_first_process
     from timm_foldnet.zoo.queue import Job, work_through
 
     known = {entry.name: (entry,) for queue in QUEUES.values() for entry in queue} | QUEUES

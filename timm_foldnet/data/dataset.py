@@ -31,6 +31,7 @@ class Split:
     image: Callable[[int], Image.Image]
     fingerprint: str  # changes when the images may have changed
     pixels: np.ndarray | None = None  # every image as uint8 (image, height, width, channel), if decoded already
+    encoded: Callable[[int], bytes] | None = None  # an image's bytes as they are stored, if it is stored encoded
 
 
 @dataclass(frozen=True)

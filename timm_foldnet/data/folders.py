@@ -21,6 +21,9 @@ class _FileImages:
     def __call__(self, index: int) -> Image.Image:
         return read_image(self.paths[index], self.paths[index])
 
+    def encoded(self, index: int) -> bytes:
+        return Path(self.paths[index]).read_bytes()
+
 
 def is_clutter(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
@@ -68,10 +71,10 @@ def open_folder(root: Path) -> Dataset:
 def from_listing(title: str, listed: dict[str, dict[str, str]]) -> Dataset:
     """From the class of each file of each split."""
     classes = ordered(label for files in listed.values() for label in files.values())
-    splits = {
-        name: Split(indices(list(files.values()), classes), _FileImages(list(files)), file_fingerprint(files))
-        for name, files in listed.items()
-    }
+    splits = {}
+    for name, files in listed.items():
+        images, labels = _FileImages(list(files)), indices(list(files.values()), classes)
+        splits[name] = Split(labels, images, file_fingerprint(files), encoded=images.encoded)
     return Dataset(title, classes, splits)
 
 

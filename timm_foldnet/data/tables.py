@@ -21,9 +21,14 @@ class _TableImages:
     name: str
 
     def __call__(self, index: int) -> Image.Image:
+        return read_image(self.encoded(index), f"in row {index} of {self.name}")
+
+    def encoded(self, index: int) -> bytes:
         cell = self.table.fast_slice(index, 1)[self.column][0].as_py()
         source = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
-        return read_image(source or b"", f"in row {index} of {self.name}")
+        if isinstance(source, str):
+            return Path(source).read_bytes() if Path(source).is_file() else b""
+        return source or b""
 
 
 def open_parquet(root: Path, files: list[Path], image_key: str | None, label_key: str | None) -> Dataset:
@@ -106,7 +111,7 @@ def _from_tables(
         raise FoldNetError(f"{name} has no labelled images in a train, val or test split. Check --data")
     classes = list(dict.fromkeys([*declared, *ordered(label for labels, _ in found.values() for label in labels)]))
     splits = {
-        split: Split(indices(labels, classes), images, f"{fingerprints[split]}/{images.column}")
+        split: Split(indices(labels, classes), images, f"{fingerprints[split]}/{images.column}", encoded=images.encoded)
         for split, (labels, images) in found.items()
     }
     return Dataset(name, classes, splits)

@@ -16,6 +16,7 @@ from timm_foldnet.data.labels import readable
 from timm_foldnet.data.loading import in_workers, to_device
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import tracked
+from timm_foldnet.runtime import machine
 from timm_foldnet.training import hardware
 from timm_foldnet.training.evaluation import class_names, inference_batch, model_preprocessing
 
@@ -76,8 +77,8 @@ def predict(
     hardware.speed_up(model, fast, preprocessing.input_size, total, device, training=False)
     files, decode, started = _files(inputs), _Decoder(preprocessing), time.perf_counter()
     first = decode(list(islice(files, size)))
-    quick = device.type == "cpu" and hardware.cores() <= 2 and time.perf_counter() - started < size * QUICK_DECODE
-    workers = 0 if quick or total <= size else hardware.default_workers()
+    quick = device.type == "cpu" and machine.cores() <= 2 and time.perf_counter() - started < size * QUICK_DECODE
+    workers = 0 if quick or total <= size else machine.default_workers()
     batches = chain([first], in_workers(decode, iter(lambda: list(islice(files, size)), []), workers))
     for batch, pixels, errors in tracked(batches, "predicting", -(-total // size)):
         shares = model(preprocessing.normalise(to_device(pixels, device))).softmax(1)

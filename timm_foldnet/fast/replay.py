@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from timm_foldnet.models.recompute import KeptStatistics
+from timm_foldnet.models.recompute import PreservedBuffers
 
 
 class Replay:
@@ -38,7 +38,7 @@ class Replay:
         self.inputs, stream = [x.clone() for x in inputs], torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         # Kernels compile and choose their algorithms in a trial, which must leave no trace.
-        with torch.cuda.stream(stream), torch.random.fork_rng([inputs[0].device]), KeptStatistics(self.model):
+        with torch.cuda.stream(stream), torch.random.fork_rng([inputs[0].device]), PreservedBuffers(self.model):
             work(*self.inputs)
         self.model.zero_grad()
         with torch.cuda.graph(self.graph, stream=stream):

@@ -26,7 +26,7 @@ INEXACT = (
 )
 
 
-class KeptStatistics:
+class PreservedBuffers:
     """While entered, `module` can run a second time without moving its BatchNorm statistics a second time."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -46,7 +46,9 @@ def checkpointed(module: nn.Module, *inputs: Tensor) -> Tensor:
     """Ordinary checkpointing of one module."""
     if torch.compiler.is_compiling():  # a compiled graph recomputes values, not side effects
         return checkpoint(module, *inputs, use_reentrant=False)
-    return checkpoint(module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), KeptStatistics(module)))
+    return checkpoint(
+        module, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), PreservedBuffers(module))
+    )
 
 
 def checkpointed_layers(model: Any, x: Tensor) -> Tensor:
@@ -151,7 +153,7 @@ class Tape:
         with (
             torch.random.fork_rng(devices, device_type=self.device if devices else "cpu"),
             torch.autocast(self.device, *self.autocast),
-            KeptStatistics(self.layers[index]),
+            PreservedBuffers(self.layers[index]),
         ):
             torch.set_rng_state(cpu_state)
             if devices:

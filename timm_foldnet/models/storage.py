@@ -81,7 +81,7 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
         ) from error
 
 
-def create_hollow(source: str, **kwargs: Any) -> Any:
+def create_on_meta(source: str, **kwargs: Any) -> Any:
     """The model with no memory behind its weights, which is enough to count and trace them."""
     with torch.device("meta"):
         return create(source, False, **kwargs)

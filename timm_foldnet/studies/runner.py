@@ -18,8 +18,9 @@ from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.errors import Diverged, FoldNetError, brief
 from timm_foldnet.files import read_json
 from timm_foldnet.progress import say
+from timm_foldnet.runtime import machine
 from timm_foldnet.studies import folder as store
-from timm_foldnet.training import hardware, run_folder
+from timm_foldnet.training import run_folder
 from timm_foldnet.training.options import Options
 from timm_foldnet.training.run import train
 
@@ -53,10 +54,10 @@ class Sitting:
 
     def processes(self, runs: int) -> tuple[int, int]:
         """Jobs, and threads for each. Runs side by side use a CPU better than the threads of one run."""
-        room = 1 if torch.cuda.is_available() else min(hardware.cores(), psutil.virtual_memory().total // BYTES_PER_JOB)
+        room = 1 if torch.cuda.is_available() else min(machine.cores(), psutil.virtual_memory().total // BYTES_PER_JOB)
         jobs = max(1, min(self.jobs or room, runs))
         most = os.environ.get("OMP_NUM_THREADS", "")
-        return jobs, max(1, min(hardware.cores() // jobs, int(most) if most.isdecimal() else hardware.cores()))
+        return jobs, max(1, min(machine.cores() // jobs, int(most) if most.isdecimal() else machine.cores()))
 
 
 def check_count(runs: int) -> None:

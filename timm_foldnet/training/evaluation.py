@@ -19,6 +19,7 @@ from timm_foldnet.data.loading import Loader, to_device
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models.storage import label_names
 from timm_foldnet.progress import tracked
+from timm_foldnet.runtime import machine
 from timm_foldnet.training import hardware
 
 
@@ -111,7 +112,7 @@ def score_part(
     model: Any, split: Split, rows: np.ndarray, preprocessing: Preprocessing, accelerator: Accelerator
 ) -> Scores:
     """Score some rows of a split whose labels are the model's own."""
-    loader = Loader(load_pixels(split, preprocessing), accelerator.device, hardware.default_workers())
+    loader = Loader(load_pixels(split, preprocessing), accelerator.device, machine.default_workers())
     return score(model.to(accelerator.device), loader, split.labels, rows, preprocessing, accelerator)
 
 
@@ -132,7 +133,7 @@ def evaluate(
     model.to(accelerator.device)
     hardware.speed_up(model, fast, preprocessing.input_size, len(rows), accelerator.device, training=False)
     pixels = load_pixels(data, preprocessing, stream=True if limit else None)
-    loader = Loader(pixels, accelerator.device, hardware.default_workers())
+    loader = Loader(pixels, accelerator.device, machine.default_workers())
     scores = score(model, loader, labels, rows, preprocessing, accelerator, batch_size)
     if not np.isfinite(scores.losses).all():
         raise FoldNetError("the model's outputs are not finite. Check its weights, or use --amp-dtype float32")

@@ -3,11 +3,9 @@
 import atexit
 import math
 import os
-import platform
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
@@ -16,16 +14,11 @@ from accelerate.utils import DistributedDataParallelKwargs
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.fast import optimize
 from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.runtime.machine import cores, has_fast_bf16, local_processes, processor
 
 PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 # Activations (images x positions x width x depth) that the plain model handles in the time that compiling takes.
 _BREAK_EVEN = {("cpu", True): 1e9, ("cpu", False): 2e9, ("cuda", True): 2e11, ("cuda", False): 1e12}
-
-
-def has_fast_bf16() -> bool:
-    if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() != "true":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported() and not torch.backends.mps.is_available()
 
 
 def choose_precision(asked: str) -> str:
@@ -68,29 +61,6 @@ def describe(accelerator: Accelerator) -> str:
         threads = count * torch.get_num_threads()
         return f"{threads} thread{'s' * (threads > 1)} of {processor()}"
     return f"{count} x {torch.cuda.get_device_name(device) if device.type == 'cuda' else device.type}"
-
-
-def processor() -> str:
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
-
-
-def cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
-def local_processes() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def is_first_process() -> bool:
-    """For printing once under a launcher, where no Accelerator is at hand."""
-    return os.environ.get("RANK", "0") == "0"
-
-
-def default_workers() -> int:
-    return min(8, max(1, cores() // local_processes()))
 
 
 def speed_up(

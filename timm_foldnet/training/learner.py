@@ -17,7 +17,7 @@ from torch import Tensor
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.fast.replay import Replay
 from timm_foldnet.models.foldnet import FoldNet
-from timm_foldnet.models.recompute import KeptStatistics
+from timm_foldnet.models.recompute import PreservedBuffers
 from timm_foldnet.training.hardware import guard_small_convolutions
 from timm_foldnet.training.optimizers import create_optimizer
 from timm_foldnet.training.recipes import Recipe
@@ -87,7 +87,7 @@ class Learner:
         logits = self.wrapped(images)
         loss = F.cross_entropy(logits + self.log_prior, targets, label_smoothing=recipe.smoothing)
         # timm's checkpointing runs layers again in the backward pass, which would move their statistics twice.
-        with KeptStatistics(self.model) if self.recomputes else nullcontext():
+        with PreservedBuffers(self.model) if self.recomputes else nullcontext():
             # Accelerate divides by its own count of accumulation steps, which a launcher's config may set.
             accelerator.backward(loss * (accelerator.gradient_accumulation_steps / recipe.grad_accum_steps))
         hits = targets.gather(1, logits.detach().argmax(1, keepdim=True)).sum()

@@ -8,8 +8,8 @@ import psutil
 import torch
 from accelerate import Accelerator
 
-from timm_foldnet.models.recompute import KeptStatistics
-from timm_foldnet.training.hardware import local_processes
+from timm_foldnet.models.recompute import PreservedBuffers
+from timm_foldnet.runtime.machine import local_processes
 
 
 def activation_bytes(model: Any, images: torch.Tensor) -> int:
@@ -20,7 +20,7 @@ def activation_bytes(model: Any, images: torch.Tensor) -> int:
         sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with KeptStatistics(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with PreservedBuffers(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         model(images)
     return sum(sizes.values())
 

@@ -13,6 +13,7 @@ from timm_foldnet.data.cache import load_pixels
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.progress import say
+from timm_foldnet.runtime import machine
 from timm_foldnet.training import hardware, memory, run_folder
 from timm_foldnet.training.batches import Batches
 from timm_foldnet.training.learner import Learner
@@ -96,7 +97,7 @@ def _train(options: Options) -> Outcome:
 
 def open_batches(plan: Plan, options: Options, accelerator: Accelerator) -> Batches:
     pixels = load_pixels(plan.train.split, plan.preprocessing, options.stream)
-    workers = hardware.default_workers() if options.workers is None else options.workers
+    workers = machine.default_workers() if options.workers is None else options.workers
     return Batches(
         Loader(pixels, accelerator.device, workers),
         plan.train.split.labels,

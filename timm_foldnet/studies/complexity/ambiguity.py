@@ -18,8 +18,8 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import read_json, write_json
 from timm_foldnet.models import storage
 from timm_foldnet.progress import say
+from timm_foldnet.runtime import machine
 from timm_foldnet.studies.folder import FORMAT_VERSION
-from timm_foldnet.training import hardware
 from timm_foldnet.training.evaluation import class_names, model_preprocessing, score
 
 
@@ -63,6 +63,6 @@ def _predictions(name: str, dataset: Dataset, rows: np.ndarray, accelerator: Acc
         )
     say(f"order   {name} is classifying {len(rows):,} training images")
     preprocessing = model_preprocessing(model)
-    loader = Loader(Streamed(split, preprocessing), accelerator.device, hardware.default_workers())
+    loader = Loader(Streamed(split, preprocessing), accelerator.device, machine.default_workers())
     choosing = _Choosing(model, columns).to(accelerator.device)
     return score(choosing, loader, split.labels, rows, preprocessing, accelerator).predictions.tolist()

@@ -32,7 +32,7 @@ class Network:
         return replace(self, kwargs=self.kwargs | kwargs)
 
     def build(self, classes: int) -> Any:
-        return storage.create_hollow(self.name, num_classes=classes, **self.kwargs)
+        return storage.create_on_meta(self.name, num_classes=classes, **self.kwargs)
 
     def parameters(self, classes: int) -> int:
         return sum(p.numel() for p in self.build(classes).parameters())

@@ -118,7 +118,7 @@ def trials(design: Design, base: Options) -> list[Trial]:
     for cell in design.cells():  # refuse a bad size or setting before any training
         options = _options(design, cell, base)
         Recipe(**options.overrides)
-        storage.create_hollow(cell.architecture, **options.model_kwargs)
+        storage.create_on_meta(cell.architecture, **options.model_kwargs)
     return [
         Trial(cell.run_name(seed), replace(_options(design, cell, base), seed=seed)) for cell, seed in design.runs()
     ]
