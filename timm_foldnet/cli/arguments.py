@@ -41,6 +41,8 @@ def share(text: str) -> float:
 def add_columns(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--input-key", metavar="COLUMN", help="the column of images, where a table has several")
     parser.add_argument("--target-key", metavar="COLUMN", help="the column of labels, where a table has several")
+    parser.add_argument("--data-config", metavar="NAME", help="the config of a Hub dataset that has several")
+    parser.add_argument("--skip-unreadable", action="store_true", help="list damaged images, and leave them out")
 
 
 def add_speed(parser: argparse._ActionsContainer) -> None:
