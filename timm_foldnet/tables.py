@@ -3,15 +3,21 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from timm_foldnet.progress import escaped
+
 
 def as_text(value: object) -> str:
     """One line that Markdown shows as it is. An underscore inside a word is safe already."""
-    return re.sub(r"[\\`*\[\]<>|#!&~$@:]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(str(value).split()))
+    line = escaped(" ".join(str(value).split()))
+    return re.sub(r"[\\`*\[\]<>|#!&~$@:]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
 
 
 def as_cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    """A cell for a CSV file. A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
+    if not isinstance(value, str):
+        return value
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{escaped(value)}" if is_formula else escaped(value)
 
 
 def padded(rows: Sequence[Sequence[str]]) -> list[list[str]]:
