@@ -20,5 +20,6 @@ def run(args: argparse.Namespace) -> None:
 
     size = (3, args.img_size, args.img_size)
     resizing = Preprocessing(size, "bicubic", 1.0, "center", mean=(0.0,) * 3, std=(1.0,) * 3)
-    prepare(open_dataset(args.data, args.input_key, args.target_key), resizing, args.output)
+    dataset = open_dataset(args.data, args.input_key, args.target_key, args.data_config, args.skip_unreadable)
+    prepare(dataset, resizing, args.output)
     print(f"Prepared {args.output}. Pass it to --data.")

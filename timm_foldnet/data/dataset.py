@@ -1,13 +1,14 @@
 """What every source of data becomes: named classes, and splits of labelled images that are read on demand."""
 
 import hashlib
+import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from PIL import Image
@@ -16,6 +17,7 @@ from timm_foldnet.data.images import UnreadableImage
 from timm_foldnet.errors import FoldNetError
 
 SEARCH_SECONDS = 20
+SMALLEST = (1, 1)  # the size to ask for when it only matters whether an image can be read
 HELD_OUT = "held-out"  # training images that are scored instead of learnt
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "class_name", "target", "category")
 _SPLIT_NAMES = {
@@ -26,12 +28,36 @@ _SPLIT_NAMES = {
 
 
 @dataclass(frozen=True)
+class ReadOptions:
+    """What the user may have to say about a source."""
+
+    image_key: str | None = None
+    label_key: str | None = None
+    config: str | None = None
+
+
+@dataclass(frozen=True)
 class Split:
     labels: np.ndarray  # indices into the dataset's classes
-    image: Callable[[int], Image.Image]
+    image: Callable[..., Image.Image]  # image(row, at_least=None), with `at_least` as for `read_image`
     fingerprint: str  # changes when the images may have changed
     pixels: np.ndarray | None = None  # every image as uint8 (image, height, width, channel), if decoded already
     encoded: Callable[[int], bytes] | None = None  # an image's bytes as they are stored, if it is stored encoded
+    names: Callable[[int], str] | None = None  # see `name`
+
+    def name(self, row: int) -> str:
+        """What to call an image in a report: its file's path, or its row."""
+        return self.names(row) if self.names else f"row {row}"
+
+
+class EncodedImages(Protocol):
+    """Images that are decoded when they are asked for."""
+
+    def __call__(self, row: int, at_least: tuple[int, int] | None = None) -> Image.Image: ...
+
+    def encoded(self, row: int) -> bytes: ...
+
+    def name(self, row: int) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +65,7 @@ class Dataset:
     name: str
     classes: list[str]
     splits: dict[str, Split]  # by "train", "val" and "test"; a study may add HELD_OUT
-    mirror: bool = True  # whether a mirrored image is still of its class
+    mirror: bool | None = None  # whether a mirrored image is still of its class, where that is known
 
     @property
     def scored_on(self) -> str | None:
@@ -57,8 +83,8 @@ class Dataset:
 class _ArrayImages:
     pixels: np.ndarray
 
-    def __call__(self, index: int) -> Image.Image:
-        pixels = self.pixels[index]
+    def __call__(self, row: int, at_least: tuple[int, int] | None = None) -> Image.Image:
+        pixels = self.pixels[row]
         return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
 
 
@@ -69,19 +95,27 @@ def naming_all_unreadable(split: Split) -> Iterator[None]:
         yield
     except UnreadableImage as first:
         others, deadline = [], time.monotonic() + SEARCH_SECONDS
-        for row in takewhile(lambda _: time.monotonic() < deadline, range(len(split.labels))):
+        for row in range(len(split.labels)):
+            if time.monotonic() > deadline:
+                break
             try:
-                split.image(row)
+                split.image(row, SMALLEST)
             except UnreadableImage as error:
-                others += [error.args[0]] * (error.args != first.args)
-        if not others:
-            raise
-        raise FoldNetError(f"{first}. So too {len(others):,} more: {', '.join(others[:20])}") from first
+                if error.args[0] != first.args[0]:
+                    others.append(error.args[0])
+        message = f"{first}, or pass --skip-unreadable"
+        if others:
+            message += f". So too {len(others):,} more: {', '.join(others[:20])}"
+        raise FoldNetError(message) from first
 
 
 def array_split(pixels: np.ndarray, labels: np.ndarray, fingerprint: str | None = None) -> Split:
     fingerprint = fingerprint or hashlib.sha256(np.ascontiguousarray(pixels).data).hexdigest()
     return Split(labels.astype(np.int64), _ArrayImages(pixels), fingerprint, pixels)
+
+
+def encoded_split(images: EncodedImages, labels: np.ndarray, fingerprint: str) -> Split:
+    return Split(labels.astype(np.int64), images, fingerprint, encoded=images.encoded, names=images.name)
 
 
 def split_name(name: str) -> str | None:
@@ -104,11 +138,22 @@ def indices(names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
 
 
 def file_fingerprint(paths: Iterable[str | Path]) -> str:
-    digest = hashlib.sha256()
+    """A digest of which files these are, and one of their sizes and times."""
+    names, states = hashlib.sha256(), hashlib.sha256()
     for path in paths:
-        status = Path(path).stat()
-        digest.update(repr((str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    return digest.hexdigest()
+        names.update(os.fsencode(path) + b"\0")
+        try:
+            status = os.stat(path)  # noqa: PTH116, since making a Path takes longer than the call
+            states.update(b"%d %d %d," % (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        except OSError:  # a broken link, which is reported when it is read
+            states.update(b",")
+    return f"{names.hexdigest()[:32]}@{states.hexdigest()[:32]}"
+
+
+def fingerprint_parts(fingerprint: str) -> tuple[str, str]:
+    """Which images a fingerprint is of, and their state. Only one from `file_fingerprint` tells the two apart."""
+    match = re.fullmatch(r"([0-9a-f]{32})@([0-9a-f]{32})", fingerprint)
+    return (match[1], match[2]) if match else (fingerprint, "")
 
 
 def hold_out(labels: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from PIL import Image
 
 from timm_foldnet.data.dataset import Dataset, Split, file_fingerprint, indices, ordered, split_name
-from timm_foldnet.data.images import is_image_name, read_image
+from timm_foldnet.data.formats import is_image_name
+from timm_foldnet.data.images import read_image
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import say
 
@@ -18,8 +19,8 @@ from timm_foldnet.progress import say
 class _FileImages:
     paths: list[str]
 
-    def __call__(self, index: int) -> Image.Image:
-        return read_image(self.paths[index], self.paths[index])
+    def __call__(self, index: int, at_least: tuple[int, int] | None = None) -> Image.Image:
+        return read_image(self.paths[index], self.paths[index], at_least)
 
     def encoded(self, index: int) -> bytes:
         return Path(self.paths[index]).read_bytes()
@@ -74,7 +75,9 @@ def from_listing(title: str, listed: dict[str, dict[str, str]]) -> Dataset:
     splits = {}
     for name, files in listed.items():
         images, labels = _FileImages(list(files)), indices(list(files.values()), classes)
-        splits[name] = Split(labels, images, file_fingerprint(files), encoded=images.encoded)
+        splits[name] = Split(
+            labels, images, file_fingerprint(files), encoded=images.encoded, names=images.paths.__getitem__
+        )
     return Dataset(title, classes, splits)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from timm_foldnet.data.dataset import LABEL_COLUMNS, Dataset, split_name
 from timm_foldnet.data.folders import from_listing, image_files, is_clutter
-from timm_foldnet.data.images import is_image_name
+from timm_foldnet.data.formats import is_image_name
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.progress import say
 

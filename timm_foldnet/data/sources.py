@@ -8,7 +8,9 @@ import numpy as np
 from timm_foldnet.data import cifar, prepared
 from timm_foldnet.data.dataset import Dataset, array_split, hold_out
 from timm_foldnet.data.folders import is_clutter, open_folder
+from timm_foldnet.data.known import with_known_facts
 from timm_foldnet.data.label_files import find_label_file, open_label_file
+from timm_foldnet.data.unreadable import without_unreadable
 from timm_foldnet.errors import FoldNetError
 
 HUB_NAMES = {"cifar10": "uoft-cs/cifar10", "cifar100": "uoft-cs/cifar100", "tiny-imagenet": "zh-plus/tiny-imagenet"}
@@ -20,7 +22,18 @@ def locate(source: str) -> str:
     return str(path.resolve()) if source and path.exists() else source
 
 
-def open_dataset(source: str, image_key: str | None = None, label_key: str | None = None) -> Dataset:
+def open_dataset(
+    source: str,
+    image_key: str | None = None,
+    label_key: str | None = None,
+    config: str | None = None,
+    skip_unreadable: bool = False,
+) -> Dataset:
+    dataset = with_known_facts(_open(source, image_key, label_key, config))
+    return without_unreadable(dataset) if skip_unreadable else dataset
+
+
+def _open(source: str, image_key: str | None, label_key: str | None, config: str | None) -> Dataset:
     path = Path(locate(source))
     if not (source and path.exists()):
         if source == "digits":
@@ -30,7 +43,7 @@ def open_dataset(source: str, image_key: str | None = None, label_key: str | Non
             raise FoldNetError(f"no dataset at {source!r}. Give a folder, a Hub id (owner/name) or one of: {names}")
         from timm_foldnet.data.tables import open_hub
 
-        return open_hub(HUB_NAMES.get(source, source), image_key, label_key)
+        return open_hub(HUB_NAMES.get(source, source), image_key, label_key, config)
     if (path / prepared.INDEX).is_file():
         return prepared.open_prepared(path)
     if labels := find_label_file(path):

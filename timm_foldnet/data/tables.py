@@ -20,8 +20,8 @@ class _TableImages:
     column: str
     name: str
 
-    def __call__(self, index: int) -> Image.Image:
-        return read_image(self.encoded(index), f"in row {index} of {self.name}")
+    def __call__(self, index: int, at_least: tuple[int, int] | None = None) -> Image.Image:
+        return read_image(self.encoded(index), f"in row {index} of {self.name}", at_least)
 
     def encoded(self, index: int) -> bytes:
         cell = self.table.fast_slice(index, 1)[self.column][0].as_py()
@@ -51,9 +51,9 @@ def open_parquet(root: Path, files: list[Path], image_key: str | None, label_key
     return _from_tables(root.stem, tables, fingerprints, image_key, label_key)
 
 
-def open_hub(repo: str, image_key: str | None, label_key: str | None) -> Dataset:
+def open_hub(repo: str, image_key: str | None, label_key: str | None, config: str | None) -> Dataset:
     try:
-        loaded = datasets.load_dataset(repo)
+        loaded = datasets.load_dataset(repo, config)
     except Exception as error:  # the clients below `datasets` raise many unrelated types
         raise FoldNetError(
             f"{repo} is not a folder here, and the Hub did not give it ({brief(error)}). "
@@ -62,6 +62,19 @@ def open_hub(repo: str, image_key: str | None, label_key: str | None) -> Dataset
     tables = {name: table for split, table in loaded.items() if (name := split_name(split))}
     fingerprints = {name: f"{repo}/{table._fingerprint}" for name, table in tables.items()}
     return _from_tables(repo, tables, fingerprints, image_key, label_key)
+
+
+def from_datasets(
+    source: datasets.Dataset | datasets.DatasetDict, image_key: str | None = None, label_key: str | None = None
+) -> Dataset:
+    parts = source if isinstance(source, dict) else {"train": source}
+    tables = {
+        name: datasets.Dataset(table.with_format("arrow")[:], table.info)
+        for split, table in parts.items()
+        if (name := split_name(split))
+    }
+    fingerprints = {name: table._fingerprint for name, table in tables.items()}
+    return _from_tables("dataset", tables, fingerprints, image_key, label_key)
 
 
 def _column(name: str, table: Any, given: str | None, flag: str, *candidates: list[str]) -> str:
