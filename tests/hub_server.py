@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlparse
 
 import yaml
@@ -37,6 +38,15 @@ def object_id(path, content):
     if path.endswith(".safetensors"):
         return hashlib.sha256(content).hexdigest()
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+
+
+def tree(files, folder, recursive):
+    """The files and folders in `folder` of a repository."""
+    parents = {str(parent) for file in files for parent in PurePosixPath(file["path"]).parents} - {"."}
+    entries = files + [{"type": "directory", "path": parent, "oid": "0" * 40} for parent in sorted(parents)]
+    prefix = f"{folder}/" if folder else ""
+    below = [entry for entry in entries if entry["path"].startswith(prefix)]
+    return [entry for entry in below if recursive or "/" not in entry["path"].removeprefix(prefix)]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -119,7 +129,7 @@ class Handler(BaseHTTPRequestHandler):
             asked = parse_qs(body.decode())["paths"]
             return self.send(200, [file for file in listing if file["path"] in asked])
         if route[0] == "tree":
-            return self.send(200, listing if len(route) == 2 else [])
+            return self.send(200, tree(listing, "/".join(route[2:]), "recursive=true" in self.path.lower()))
         siblings = [{"rfilename": name} for name in files]
         return self.send(200, {"id": repo, "sha": state["head"], "private": state["private"], "siblings": siblings})
 

@@ -38,6 +38,8 @@ def read(tmp_path):
         CLEAN.replace("\n", ",,\n").replace("/", "\\").replace("é", "e\u0301"),
         CLEAN.removeprefix("filename,label\n"),
         CLEAN + CLEAN,
+        CLEAN.encode("cp1252"),
+        CLEAN.replace(",", "\t").encode("utf-16"),
         ',class,notes,id\n0,cat,"one, two",a\n1,café,,b c\n2,cat,,d\n',
     ],
 )
@@ -56,7 +58,6 @@ def test_json_lines_with_splits_and_an_unlabelled_test_split(read):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (CLEAN.encode("cp1252"), "CSV UTF-8"),
         (CLEAN + "e.png,cat\n", "line 5: there is no image 'e.png'"),
         (CLEAN + "a.png,café\n", "line 5: a.png is listed before"),
         (CLEAN.replace("PNG,cat", "PNG,Cat"), "line 4: 'Cat' may be the class 'cat'"),
@@ -71,3 +72,12 @@ def test_json_lines_with_splits_and_an_unlabelled_test_split(read):
 def test_what_is_ambiguous_or_wrong_is_named(read, content, cause):
     with pytest.raises(FoldNetError, match=cause):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "first", "second"),
+    [("cp1252", "niño", "año"), ("cp1250", "żółw", "łoś"), ("cp1251", "кошка", "собака"), ("cp932", "ねこ", "いぬ")],
+)
+def test_excels_code_pages_even_where_the_first_rows_are_ascii(read, encoding, first, second):
+    content = "file,label\n" + f"a.png,cat{' ' * 2000}\n" * 600 + f"b c.png,{first}\nd.png,{second}\n" * 50
+    assert read(content.encode(encoding)) == {("train", 0, "cat"), ("train", 1, first), ("train", 2, second)}

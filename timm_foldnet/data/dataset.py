@@ -124,7 +124,7 @@ def split_name(name: str) -> str | None:
 
 
 def ordered(names: Iterable[str]) -> list[str]:
-    """Distinct names in natural order: 1, 2, 10."""
+    """Distinct names in natural order: 1, 2, 10. timm's `natural_key` fails on names such as ②."""
 
     def key(name: str) -> tuple[list[str | int], str]:
         return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name.lower()))], name

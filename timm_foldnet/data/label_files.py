@@ -1,152 +1,184 @@
-"""A CSV or JSON Lines file that lists image files with their classes, and optionally their splits."""
+"""Images whose classes, and perhaps splits, are listed in label files."""
 
-import csv
-import io
-import json
-import re
+import os
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from timm_foldnet.data.dataset import LABEL_COLUMNS, Dataset, split_name
-from timm_foldnet.data.folders import from_listing, image_files, is_clutter
-from timm_foldnet.data.formats import is_image_name
-from timm_foldnet.errors import FoldNetError, brief
+import numpy as np
+
+from timm_foldnet.data import folders
+from timm_foldnet.data.dataset import Dataset, ReadOptions, ordered
+from timm_foldnet.data.image_finder import ImageFinder
+from timm_foldnet.data.label_columns import Columns, choose_columns, label_candidates
+from timm_foldnet.data.label_rows import NONE, SPLITS, Assignments
+from timm_foldnet.data.label_search import LABEL_FOLDERS, STANDARD_NAMES, LabelFile, find_label_files
+from timm_foldnet.data.label_tables import LIST_SUFFIXES, SUFFIXES, Table, clean, column_key, open_table
+from timm_foldnet.data.labels import join_splits
+from timm_foldnet.data.listing import file_split, image_files, image_folders
+from timm_foldnet.data.split_names import is_generic, plain_split
+from timm_foldnet.data.text import open_text
+from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import say
 
-SUFFIXES = (".csv", ".tsv", ".jsonl")
-_FILE_COLUMNS = ("filename", "file", "filepath", "path", "imagepath", "imagename", "image", "img", "imageid", "id")
-Row = tuple[int, dict[str, str]]  # a line number, and the cells by column
+CLASS_LISTS = ("classes.txt", "class_names.txt", "labels.txt", "label_list.txt", "synsets.txt")
+MINUS_ONE = ("-1", "-1.0")
 
 
-def find_label_file(root: Path) -> Path | None:
-    """`root` itself if it is a label file, or the one that a folder holds under a usual name."""
-    if root.is_file():
-        return root if root.suffix.lower() in SUFFIXES else None
-    names = {stem + suffix for stem in ("labels", "metadata") for suffix in SUFFIXES}
-    found = sorted(path for path in root.iterdir() if path.name.lower() in names and not is_clutter(path.name))
-    if len(found) > 1:
-        raise FoldNetError(f"{root} has both {found[0].name} and {found[1].name}. Give one of them to --data")
-    return found[0] if found else None
+def recognises(path: Path, options: ReadOptions) -> bool:
+    return path.suffix.lower() in SUFFIXES if path.is_file() else bool(find_label_files(path, options))
 
 
-def open_label_file(path: Path, image_key: str | None, label_key: str | None) -> Dataset:
-    file_columns = (_key(image_key),) if image_key else _FILE_COLUMNS
-    label_columns = (_key(label_key),) if label_key else tuple(map(_key, LABEL_COLUMNS))
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        rows = list(_json_rows(text) if path.suffix.lower() == ".jsonl" else _csv_rows(text, file_columns))
-    except UnicodeDecodeError as error:
-        raise FoldNetError(f"{path} is not UTF-8 text. In a spreadsheet, save it as CSV UTF-8") from error
-    except (csv.Error, ValueError) as error:
-        raise FoldNetError(f"cannot read {path}: {brief(error)}. Correct that line") from error
-    columns = list(dict.fromkeys(column for _, cells in rows for column in cells))
-    file_column = next((name for name in file_columns if name in columns), None)
-    if file_column is None:
-        raise FoldNetError(f"{path} has no rows under a column such as filename. Add a header, or use --input-key")
-    others = [name for name in columns if name not in (file_column, "split")]
-    labels = [name for name in label_columns if name in others] or ([] if label_key else others)
-    if len(labels) != 1:
-        raise FoldNetError(f"{path} has the columns {', '.join(columns)}. Choose the class's with --target-key")
+def read(path: Path, options: ReadOptions) -> Dataset:
+    files = [LabelFile(path)] if path.is_file() else find_label_files(path, options)
+    root = path.parent if path.is_file() else path
+    if path.is_file() and root.name.lower() in LABEL_FOLDERS and not any(image_files(root)):
+        root = root.parent
+    found = _read_rows(root, files, options)
+    names = _class_names(found, files, path.is_dir())
+    labels, splits = np.array(found.labels), _splits(found, names, path.is_dir())
+    _drop_hidden_labels(labels, splits, names)
+    paths = found.finder.paths
+    del found  # the finder's index is no longer needed
 
-    finder, spellings = _Finder(path.parent), dict[str, str]()
-    seen: dict[str, tuple[str, str]] = {}
-    for line, cells in rows:
-        where, label = f"{path}, line {line}", cells.get(labels[0], "")
-        file = finder.find(cells.get(file_column, ""), where)
-        split = split_name(cells.get("split", "")) if "split" in columns else "train"
-        if split is None:
-            raise FoldNetError(f"{where}: the split is {cells.get('split', '')!r}. Write train, val or test")
-        if split == "test" and label in ("", "-1"):
-            continue
-        if not label:
-            raise FoldNetError(f"{where}: there is no class. Fill it in, or remove the row")
-        if (first := spellings.setdefault(_meaning(label), label)) != label:
-            raise FoldNetError(f"{where}: {label!r} may be the class {first!r}. Spell them alike, or apart")
-        if seen.setdefault(file, (split, label)) != (split, label):
-            raise FoldNetError(f"{where}: {Path(file).name} is listed before with another class or split. Keep one")
-    if unlisted := len(finder.files) - len(seen):
-        say(f"{unlisted:,} images beside {path.name} have no class in it, and are not used")
-    if not seen:
-        raise FoldNetError(f"{path} gives no image a class. Fill in its {labels[0]} column")
-    listed: dict[str, dict[str, str]] = defaultdict(dict)
-    for file, (split, label) in sorted(seen.items()):
-        listed[split][file] = label
-    return from_listing(path.parent.name, listed)
+    used = ordered(names[label] for label in np.unique(labels) if label != NONE)
+    if not used:
+        raise FoldNetError(f"{files[0].path} gives no image a class. Add or fill in a column named label")
+    position = {name: index for index, name in enumerate(used)}
+    renumbered = np.array([position.get(name, NONE) for name in names])
+    order = paths.sorted_indices()
+    dataset = Dataset(root.name, used, {})
+    for number, split in enumerate(SPLITS):
+        rows = order[((splits == number) & (labels != NONE))[order]]
+        if len(rows):
+            dataset.splits[split] = file_split(paths, renumbered[labels[rows]], rows)
+    unused = int((labels == NONE).sum())
+    if path.is_dir() and unused:
+        dataset = _with_split_folders(dataset, root)
+        unused = len(paths) - sum(len(split.labels) for split in dataset.splits.values())
+    if unused > 0:
+        say(f"{unused:,} images beside {files[0].path.name} have no class in it, and are not used")
+    return dataset
 
 
-def _clean(cell: str) -> str:
-    return unicodedata.normalize("NFC", " ".join(cell.split()))
-
-
-def _key(column: str) -> str:
-    return re.sub(r"[\W_]", "", _clean(column).lower())
-
-
-def _meaning(label: str) -> str:
-    """What is left of a class name without the differences that typing and spreadsheets bring in."""
-    return re.sub(r"^0*(\d+)(?:[.,]0+)?$", r"\1", unicodedata.normalize("NFKC", label).casefold().rstrip("."))
-
-
-def _json_rows(text: str) -> Iterator[Row]:
-    for line, content in enumerate(text.split("\n"), 1):
-        try:
-            row: Any = json.loads(content) if content.strip() else {}
-            cells = {
-                _key(key): _clean(str(value)) for key, value in row.items() if isinstance(value, str | int | float)
-            }
-        except (ValueError, AttributeError):
-            raise ValueError(f"line {line} is not one JSON object") from None
-        if row:
-            yield line, cells
-
-
-def _csv_rows(text: str, file_columns: tuple[str, ...]) -> Iterator[Row]:
-    """The table starts at the first line that, under some separator, names the file column or an image."""
-    lines = io.StringIO(text).readlines()
-    for start, content in enumerate(lines):
-        for separator in ",;\t|":
-            first = [
-                _clean(cell) for cell in next(csv.reader([content], delimiter=separator, skipinitialspace=True), [])
-            ]
-            named = any(_key(cell) in file_columns for cell in first)
-            if sum(map(bool, first)) < 2 or not (named or any(map(is_image_name, first))):
+def _read_rows(root: Path, files: list[LabelFile], options: ReadOptions) -> Assignments:
+    found, first = None, None
+    for file in files:
+        with open_table(file.path, options.image_key) as table:
+            columns = _columns_like(first, table, options) if first else None
+            if first and columns is None:
+                say(f"{file.path.name} has no column of classes, and is not used")
                 continue
-            header = [_key(cell) for cell in first]
-            if not named:
-                header = [file_columns[0] if is_image_name(cell) else f"column{i}" for i, cell in enumerate(first, 1)]
-            reader = csv.reader(lines[start + named :], delimiter=separator, skipinitialspace=True)
-            for row in reader:
-                line, cells = start + named + reader.line_num, [_clean(cell) for cell in row]
-                if any(cells[len(header) :]):
-                    raise ValueError(
-                        f"line {line} has more cells than the first; a {separator!r} in a name needs quotes"
-                    )
-                if any(cells) and not (named and cells == first):
-                    yield line, {key: cell for key, cell in zip(header, cells, strict=False) if key and cell}
-            return
+            columns = columns or choose_columns(table, options.image_key, options.label_key)
+            first = first or (columns if columns.labels else None)
+            found = found or Assignments(ImageFinder(root))  # only now, so that a bad file is refused at once
+            found.add_table(table, columns, file.split)
+    assert found is not None
+    return found
 
 
-class _Finder:
-    """The image below `root` that a cell names: by its path, else by its name, else by its name without a suffix."""
+def _columns_like(first: Columns, table: Table, options: ReadOptions) -> Columns | None:
+    """A later file's columns. A competition's test.csv has the training file's, without the class."""
+    label = first.names[first.labels[0]]
+    if len(first.labels) == 1 and column_key(label) in map(column_key, table.columns):
+        return choose_columns(table, options.image_key, label)
+    columns, is_certain = label_candidates(table, options.image_key, None)
+    if columns and not options.label_key and is_certain:
+        return columns
+    return columns if columns and not columns.labels and not table.has_header else None
 
-    def __init__(self, root: Path) -> None:
-        self.root, self.files = root, list(image_files(root))
-        self.index: dict[tuple[int, str], list[str]] = defaultdict(list)
-        for file in self.files:
-            relative = _clean(file[len(str(root)) + 1 :]).replace("\\", "/")
-            name = relative.rpartition("/")[2].casefold()
-            for key in enumerate((relative, relative.casefold(), name, name.rpartition(".")[0])):
-                self.index[key].append(file)
 
-    def find(self, cell: str, where: str) -> str:
-        relative = cell.replace("\\", "/").removeprefix(f"{self.root}/").removeprefix("./")
-        keys = enumerate((relative, *[relative.casefold()] * 3))
-        found = next((self.index[key] for key in keys if key in self.index), [])
-        if len(found) > 1:
-            raise FoldNetError(f"{where}: {cell} could be {found[0]} or {found[1]}. Write its whole path")
-        if not (found or (cell and (self.root / cell).is_file())):
-            raise FoldNetError(f"{where}: there is no image {cell!r} in {self.root}. Correct or remove the row")
-        return found[0] if found else str((self.root / cell).resolve())
+def _class_names(found: Assignments, files: list[LabelFile], in_folder: bool) -> list[str]:
+    """The name of each class's number. An image that a list only puts in a split gets its folder's class."""
+    names = list(found.classes)
+    if not names:
+        numbers: dict[str, int] = {}
+        for image in np.flatnonzero(np.asarray(found.splits) != NONE).tolist():
+            if name := _folder_class(found, image):
+                found.labels[image] = numbers.setdefault(name, len(numbers))
+        return list(numbers)
+    first = files[0].path
+    is_list = first.suffix.lower() in LIST_SUFFIXES
+    if all(name.isdecimal() for name in names) and (is_list or (in_folder and first.name not in STANDARD_NAMES)):
+        return _names_from_list(names, found.finder.root, first) or _names_from_folders(found) or names
+    return names
+
+
+def _folder_class(found: Assignments, image: int) -> str | None:
+    parents = found.folders_of(image)
+    if not parents or is_generic(parents[-1]) or (len(parents) == 1 and plain_split(parents[0])):
+        return None
+    return unicodedata.normalize("NFC", parents[-1])
+
+
+def _names_from_folders(found: Assignments) -> list[str] | None:
+    """For numbered classes that each have a folder to themselves."""
+    names: dict[int, str] = {}
+    for image, label in enumerate(found.labels):
+        if label != NONE and (name := _folder_class(found, image)) and names.setdefault(label, name) != name:
+            return None
+    is_one_to_one = len(set(names.values())) == len(found.classes)
+    return [names[label] for label in range(len(names))] if is_one_to_one else None
+
+
+def _names_from_list(numbers: list[str], root: Path, label_file: Path) -> list[str] | None:
+    """For numbered classes, from lines of `name` that count from 0, or of `number name`."""
+    for path in (place / name for place in (label_file.parent, root) for name in CLASS_LISTS):
+        if path == label_file or not path.is_file():
+            continue
+        with open_text(path) as file:
+            lines = [line for line in map(clean, file) if line]
+        pairs = [line.partition(" ") for line in lines]
+        if all(number.isdecimal() and name for number, _, name in pairs):
+            by_number = {int(number): name for number, _, name in pairs}
+        else:
+            counts_from_one = {int(number) for number in numbers} == set(range(1, len(lines) + 1))
+            by_number = dict(enumerate(lines, int(counts_from_one)))
+        names = [by_number.get(int(number), "") for number in numbers]
+        if all(names) and len(set(names)) == len(names):
+            return names
+    return None
+
+
+def _splits(found: Assignments, names: list[str], in_folder: bool) -> np.ndarray:
+    """Where no row says, the image's folder does. Images that are all in one such folder are the training split."""
+    splits = np.array(found.splits)
+    unstated = np.flatnonzero((splits == NONE) & (np.asarray(found.labels) != NONE))
+    for image in map(int, unstated):
+        splits[image] = SPLITS.index(found.split_by_path(image, names[found.labels[image]]) or "train")
+    if not in_folder and len(np.unique(splits[unstated])) == 1:
+        splits[unstated] = SPLITS.index("train")
+    return splits
+
+
+def _drop_hidden_labels(labels: np.ndarray, splits: np.ndarray, names: list[str]) -> None:
+    """-1 stands for a withheld label, unless the training images have it beside other classes."""
+    is_minus_one = np.isin(labels, [number for number, name in enumerate(names) if name in MINUS_ONE])
+    reference = (labels != NONE) & (splits == SPLITS.index("train"))
+    if not reference.any():
+        reference = labels != NONE
+    if not (is_minus_one[reference].any() and not is_minus_one[reference].all()):
+        labels[is_minus_one] = NONE
+
+
+def _with_split_folders(dataset: Dataset, root: Path) -> Dataset:
+    """Add the splits that have class folders instead of a label file."""
+    layout = {
+        split: folders.labelled_folders(folder)
+        for split, folder in folders.split_folders(image_folders(root)).items()
+        if split not in dataset.splits and not _has_image_in(dataset, folder)
+    }
+    parts = folders.read_class_folders(root, layout)
+    if not parts:
+        return dataset
+    for name, split in dataset.splits.items():
+        classes = [dataset.classes[label] for label in np.unique(split.labels)]
+        renumbered = replace(split, labels=np.unique(split.labels, return_inverse=True)[1])
+        parts[name] = Dataset(str(root), classes, {name: renumbered})
+    return replace(join_splits({split: parts[split] for split in SPLITS if split in parts}), name=dataset.name)
+
+
+def _has_image_in(dataset: Dataset, folder: Path) -> bool:
+    prefix = f"{folder}{os.sep}"
+    names = (split.name(row) for split in dataset.splits.values() for row in range(len(split.labels)))
+    return any(name.startswith(prefix) for name in names)

@@ -5,26 +5,43 @@ from pathlib import Path
 import numpy as np
 
 from timm_foldnet.data.cache import write_pixels
-from timm_foldnet.data.dataset import Dataset, array_split, file_fingerprint
+from timm_foldnet.data.dataset import HELD_OUT, Dataset, ReadOptions, array_split, file_fingerprint
 from timm_foldnet.data.images import Preprocessing
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_free, read_json, write_json
 
 INDEX = "prepared.json"
+UNFINISHED = ".preparing"  # marks the files beside it as ours to replace
 FORMAT_VERSION = 1
+_SPLITS = ("train", "val", "test", HELD_OUT)
 
 
 def prepare(dataset: Dataset, preprocessing: Preprocessing, folder: Path) -> None:
-    check_free(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, split in dataset.splits.items():
-        write_pixels(split, preprocessing, folder / f"{name}.pixels.npy")
-        np.save(folder / f"{name}.labels.npy", split.labels)
+    """Decode `dataset` into `folder`, which must be free or hold an attempt that did not finish."""
+    check_free(folder, UNFINISHED)
     index = {"name": dataset.name, "classes": dataset.classes, "splits": list(dataset.splits), "mirror": dataset.mirror}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / UNFINISHED).touch()
+        for name in (INDEX, *(f"{split}.{part}.npy" for split in _SPLITS for part in ("pixels", "labels"))):
+            (folder / name).unlink(missing_ok=True)
+        for name, split in dataset.splits.items():
+            write_pixels(split, preprocessing, folder / f"{name}.pixels.npy")
+            np.save(folder / f"{name}.labels.npy", split.labels)
+    except OSError as error:
+        cause = error.strerror or brief(error)
+        raise FoldNetError(f"cannot write in {folder}: {cause}. Check its space and permissions") from error
     write_json(folder / INDEX, {"format_version": FORMAT_VERSION, **index})
+    (folder / UNFINISHED).unlink()
 
 
-def open_prepared(folder: Path) -> Dataset:
+def recognises(path: Path, options: ReadOptions) -> bool:
+    return (path / INDEX).is_file() or (path / UNFINISHED).is_file()
+
+
+def read(folder: Path, options: ReadOptions) -> Dataset:
+    if not (folder / INDEX).is_file():
+        raise FoldNetError(f"{folder} was not prepared to the end. Run foldnet prepare again")
     index = read_json(folder / INDEX, FORMAT_VERSION)
     try:
         splits = {}
@@ -34,6 +51,8 @@ def open_prepared(folder: Path) -> Dataset:
             if pixels.dtype != np.uint8 or pixels.ndim != 4 or labels.shape != pixels.shape[:1]:
                 raise ValueError(f"the pixels and labels of {name} do not agree")
             splits[name] = array_split(pixels, labels, file_fingerprint([path]))
-        return Dataset(index["name"], index["classes"], splits, index["mirror"])
+        # Some folders say true for any data. The datasets for which it is true are known by their classes.
+        mirror = False if index["mirror"] is False else None
+        return Dataset(index["name"], index["classes"], splits, mirror)
     except (OSError, ValueError, EOFError, KeyError) as error:
         raise FoldNetError(f"{folder} is damaged ({brief(error)}). Run foldnet prepare again") from error

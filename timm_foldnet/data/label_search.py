@@ -1,0 +1,117 @@
+"""Which files in a folder are its label files."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from timm_foldnet.data import folders
+from timm_foldnet.data.dataset import ReadOptions
+from timm_foldnet.data.formats import is_image_name
+from timm_foldnet.data.label_columns import label_candidates
+from timm_foldnet.data.label_tables import LIST_SUFFIXES, SUFFIXES, column_key, open_table
+from timm_foldnet.data.listing import files_in, image_folders, subfolders
+from timm_foldnet.data.split_names import is_generic, mentioned_split, plainness, words_of
+from timm_foldnet.errors import FoldNetError
+from timm_foldnet.progress import say
+
+LABEL_FOLDERS = ("annotations", "labels", "lists", "meta", "metadata", "splits")
+STANDARD_NAMES = {stem + suffix for stem in ("labels", "metadata") for suffix in (".csv", ".tsv", ".jsonl")}
+MAX_FILES = 30  # more in one folder are notes on single images
+_LABEL_WORDS = {"label", "labels", "metadata", "classes", "annotation", "annotations", "truth", "groundtruth", "gt"}
+_RESULT_WORDS = {"submission", "prediction", "predictions", "results"}
+_CAPTIONS = ("text", "caption", "prompt", "description")
+
+
+@dataclass(frozen=True)
+class LabelFile:
+    path: Path
+    split: str | None = None  # by its name or its folder's
+
+
+def find_label_files(root: Path, options: ReadOptions) -> list[LabelFile]:
+    """At most one file for each split and one for all of them, the training split's first."""
+    places: list[tuple[Path, str | None]] = [(root, None)]
+    for folder in subfolders(root):
+        if split := mentioned_split(folder.name):
+            places += [(place, split) for place in (folder, folder / folder.name, folder / "images") if place.is_dir()]
+        elif folder.name.lower() in LABEL_FOLDERS:
+            places.append((folder, None))
+    found: dict[str | None, list[Path]] = defaultdict(list)
+    for folder, folder_split in places:
+        paths = files_in(folder, SUFFIXES)
+        if len(paths) > MAX_FILES:
+            paths = [path for path in paths if _has_usual_name(path) and not re.search(r"\d", path.stem)][:MAX_FILES]
+        for path in paths:
+            split = folder_split or mentioned_split(path.stem)
+            if _is_label_file(path, split, root, options):
+                found[split].append(path)
+    if any(_has_usual_name(path) for paths in found.values() for path in paths):
+        found[None] = [path for path in found[None] if _has_usual_name(path)]
+    order = ("train", None, "val", "test")
+    return [LabelFile(_best(found[split], root), split) for split in order if found[split]]
+
+
+def _has_usual_name(path: Path) -> bool:
+    return bool(mentioned_split(path.stem) or _LABEL_WORDS.intersection(words_of(path.stem)))
+
+
+def _best(paths: list[Path], root: Path) -> Path:
+    def rank(path: Path) -> tuple[bool, bool, int]:
+        return path.name.lower() in STANDARD_NAMES, _has_usual_name(path), plainness(path.stem)
+
+    first, *others = sorted(paths, key=rank, reverse=True)
+    if others and rank(others[0]) == rank(first):
+        raise FoldNetError(
+            f"{root} has both {first.relative_to(root)} and {others[0].relative_to(root)}. Give one of them to --data"
+        )
+    return first
+
+
+def _is_label_file(path: Path, split: str | None, root: Path, options: ReadOptions) -> bool:
+    """A file takes the place of class folders only if its name and its columns both say that it holds labels."""
+    is_standard = path.name.lower() in STANDARD_NAMES and path.parent == root
+    is_usual, is_list = _has_usual_name(path), path.suffix.lower() in LIST_SUFFIXES
+    if path.name == folders.TINY_IMAGENET_LABELS or _RESULT_WORDS.intersection(words_of(path.stem)):
+        return False
+    if is_list and not is_usual:  # a licence may name every image
+        return False
+    has_classes = _has_class_folders(root, split)
+    try:
+        with open_table(path, options.image_key) as table:
+            columns, is_certain = label_candidates(table, options.image_key, options.label_key)
+    except FoldNetError:
+        if is_standard or (is_usual and not has_classes and path.suffix.lower() not in (".json", ".xml")):
+            raise
+        return False
+    if columns is None:
+        return is_standard
+    if is_standard:
+        only_captions = all(column_key(columns.names[column]) in _CAPTIONS for column in columns.labels)
+        return not (has_classes and only_captions and not options.label_key and columns.split is None)
+    files = [row[columns.file] for row in table.sample]
+    names_images = any(is_image_name(file) or "/" in file for file in files)
+    if not table.has_header and not names_images and not re.fullmatch(r"\D*(train|val|test)\D*", path.stem.lower()):
+        return False  # the names of the classes, or notes on one image
+    if not has_classes:
+        return True
+    if not is_usual and not options.label_key:
+        if names_images and (is_certain or columns.split is not None):
+            say(f"The classes are the folders' names. To use {path.name} instead, give it to --data")
+        return False
+    only_splits = not columns.labels and (columns.split is not None or mentioned_split(path.stem) is not None)
+    return (is_certain and (names_images or split is not None)) or (only_splits and names_images)
+
+
+def _has_class_folders(root: Path, split: str | None) -> bool:
+    children = image_folders(root)
+    if splits := folders.split_folders(children):
+        children = folders.class_folders(splits.get(split or "train") or splits.get("train") or root)
+    elif len(children) == 1:
+        children = folders.class_folders(children[0])
+    # images_part_1 and images_part_2 are no classes, as cat_photos and dog_photos are.
+    subjects = {tuple(w for w in words_of(child.name) if not is_generic(w)) for child in children}
+    is_sharded = any(is_generic(child.name) for child in children) or (
+        len(subjects) == 1 and any(map(is_generic, words_of(children[0].name)))
+    )
+    return len(children) > 1 and not is_sharded
