@@ -36,6 +36,11 @@ def test_a_set_larger_than_memory_streams_the_same_pixels(digit_folder, monkeypa
     assert not isinstance(streamed, np.ndarray) and np.array_equal(streamed[rows], cached[rows])
 
 
+def test_an_empty_array_is_cached_too(cache):
+    cached_array("none", lambda: np.arange(0))
+    assert cached_array("none", lambda: np.arange(5)).tolist() == []
+
+
 def test_changed_files_replace_their_entry(tmp_path, cache):
     for shade in range(3):
         put(tmp_path / "a" / "1.png", shade)

@@ -64,6 +64,17 @@ LAYOUTS = {
         {"ISIC_GroundTruth.csv": "image,cat,dog\n1,1.0,0.0\n2,0.0,1.0\n3,1.0,0.0\n"},
         UNSPLIT,
     ),
+    "marks and remarks": (FLAT, {"labels.csv": "id,cat,dog,Remarks\n1,x,,\n2,,1E0,blurred\n3,X,,\n"}, UNSPLIT),
+    "a log beside the labels": (
+        FLAT,
+        {"labels.csv": "1.png,cat\n2.png,dog\n3.png,cat\n", "train_log.txt": "1/9 loss 0.5\n", "old.xlsx": "x"},
+        UNSPLIT,
+    ),
+    "spaces in names": (
+        FLAT + " images/4.png",
+        {"labels.csv": "1.png,tiger\n2.png,cat\n3.png,tiger cat\n4.png,sea lion\n"},
+        {"train": "0:tiger 1:cat 2:tiger cat 3:sea lion"},
+    ),
     "shards": (
         "pets_images_part_1/1.png pets_images_part_1/2.png pets_images_part_2/3.png",
         {"pets_metadata.csv": "image_id,dx\n1,cat\n2,dog\n3,cat\n"},
@@ -213,6 +224,7 @@ def test_several_labels_for_one_image_are_called_that(tmp_path, name, content):
         (FLAT, {"train.txt": "1.png 0\n", "val.txt": "1.png 0\n"}, "listed before in train"),
         (FLAT, {"a.csv": "1.png,cat\n", "b.csv": "1.png,dog\n"}, "has both a.csv and b.csv"),
         (FLAT, {"labels.csv": "file,cat,dog\n1.png,1,0\n2.png,0,0\n"}, "line 3: there is no class"),
+        (FLAT, {"labels.csv": "file,cat,dog\n1.png,1,0\n2.png,N/A,1\n3.png,1,0\n"}, "line 3: 'N/A' is in a column"),
         (FLAT, {"labels.csv": "file,label,is_valid\n1.png,cat,maybe\n"}, "'maybe' is in a column of 0 and 1"),
     ],
 )

@@ -189,7 +189,7 @@ def _unpack(places: dict[Path, str], folder: Path) -> None:
 def _members(path: Path) -> Iterator[Iterator[_Member]]:
     try:
         if not is_archive(path):
-            yield iter([_Member(path.name, path.stat().st_size, partial(path.open, "rb"))])
+            yield iter([_Member(path.name, path.stat().st_size, lambda: path.open("rb"))])
         elif tarfile.is_tarfile(path):  # first, since a tar file that ends in a zip would pass for one
             with tarfile.open(path) as tar:
                 yield _tar_members(tar, path)

@@ -3,6 +3,7 @@
 An entry is every file and folder whose name starts with one key. Files with other names are never touched.
 """
 
+import atexit
 import hashlib
 import math
 import os
@@ -62,12 +63,19 @@ def mark_used(path: Path) -> None:
 def keep_while_running(key: str) -> None:
     """No process drops this entry until the present one ends."""
     path = cache_folder() / f"{key}.{os.getpid()}.lock"
-    with suppress(OSError):
-        if path not in _held:
-            cache_folder().mkdir(parents=True, exist_ok=True)
+    if path not in _held:
+        with suppress(OSError), writing(key):  # waits for a process that is dropping it
             lock = FileLock(path, thread_local=False)
             lock.acquire()
             _held[path] = lock
+            atexit.register(_release, path, os.getpid())
+
+
+def _release(path: Path, owner: int) -> None:
+    if os.getpid() == owner and path in _held:  # not in a forked child
+        _held.pop(path).release()
+        with suppress(OSError):
+            path.unlink()
 
 
 def make_room(key: str, size: int) -> None:

@@ -13,14 +13,15 @@ _LABELS = tuple(map(column_key, LABEL_COLUMNS))
 _RARER_LABELS = ("choice", "tag", "tags", "classes", "classid", "labelid", "labelname", "categoryid", "categoryname")
 # Label Studio's records of who labelled when, and facts about the picture.
 _BOOKKEEPING = ("id", "index", "annotationid", "annotator", "createdat", "updatedat", "leadtime", "width", "height")
+_NOTES = ("note", "notes", "remark", "remarks", "comment", "comments", "source", "url", "date")
 _FLAGS = {  # the split where a column is true, and where it is false
     **dict.fromkeys(("isvalid", "isval", "isvalidation"), ("val", None)),
     "istest": ("test", None),
     **dict.fromkeys(("istrain", "istraining", "istrainingimage"), ("train", "test")),
 }
 _TRUTH = {  # Excel translates TRUE and FALSE
-    **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "wahr", "vrai", "verdadero"), True),
-    **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", "falsch", "faux", "falso", ""), False),
+    **dict.fromkeys(("1", "true", "yes", "y", "x", "wahr", "vrai", "verdadero"), True),
+    **dict.fromkeys(("0", "false", "no", "n", "falsch", "faux", "falso", ""), False),
 }
 
 
@@ -59,11 +60,27 @@ class Columns:
         raise BadCell(f"the split is {cell!r}. Write train, val or test")
 
 
+def _truth(cell: str) -> bool | None:
+    text = clean(cell).lower()
+    if text in _TRUTH:
+        return _TRUTH[text]
+    try:
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    except ValueError:
+        return None
+
+
 def _is_true(cell: str) -> bool:
-    truth = _TRUTH.get(clean(cell).lower())
+    truth = _truth(cell)
     if truth is None:
         raise BadCell(f"{cell!r} is in a column of 0 and 1. Write one of those")
     return truth
+
+
+def _is_binary(table: Table, column: int) -> bool:
+    """One stray cell leaves it so, and is named when its row is read."""
+    strays = sum(_truth(row[column]) is None for row in table.sample)
+    return strays <= (1 if len(table.sample) > 2 else 0)
 
 
 def _listed(text: str) -> list[str]:
@@ -107,7 +124,7 @@ def _split_column(table: Table, taken: set[int | None]) -> int | None:
 
 
 def label_candidates(table: Table, image_key: str | None, label_key: str | None) -> tuple[Columns | None, bool]:
-    """The columns, with every one that may hold the class in `labels`, and whether that is certain."""
+    """The columns, with all that may hold the class in `labels`, and whether their names or cells say that they do."""
     keys = [column_key(name) for name in table.columns]
     file = file_column(table, image_key)
     if file is None or not table.sample:
@@ -118,14 +135,13 @@ def label_candidates(table: Table, image_key: str | None, label_key: str | None)
     if not table.has_header:
         others = [i for i in others if any(row[i] for row in table.sample)]
     named = [i for i in others if keys[i] in _LABELS] or [i for i in others if keys[i] in _RARER_LABELS]
-    useful = [i for i in others if keys[i] not in _BOOKKEEPING and not keys[i].startswith("unnamed")]
-    binary = [i for i in useful if all(row[i].lower() in _TRUTH for row in table.sample)]
-    is_one_hot = len(binary) > 1 and binary == useful and len(named) != 1
+    useful = [i for i in others if keys[i] not in _BOOKKEEPING + _NOTES and not keys[i].startswith("unnamed")]
+    is_one_hot = len(useful) > 1 and len(named) != 1 and all(_is_binary(table, column) for column in useful)
     is_export = "annotationid" in keys or (is_one_hot and table.path.name == "_classes.csv")
     if label_key:
         labels, is_certain = chosen[:1], bool(chosen)
     elif is_one_hot:
-        labels, is_certain = binary, True
+        labels, is_certain = useful, True
     else:
         labels = named or useful or ([] if is_export else others)
         is_certain = len(labels) == 1 and (bool(named) or not table.has_header)

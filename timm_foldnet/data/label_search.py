@@ -11,7 +11,7 @@ from timm_foldnet.data.formats import is_image_name
 from timm_foldnet.data.label_columns import label_candidates
 from timm_foldnet.data.label_tables import LIST_SUFFIXES, SUFFIXES, column_key, open_table
 from timm_foldnet.data.listing import files_in, image_folders, subfolders
-from timm_foldnet.data.split_names import is_generic, mentioned_split, plainness, words_of
+from timm_foldnet.data.split_names import is_generic, mentioned_split, plain_split, plainness, words_of
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import say
 
@@ -70,18 +70,21 @@ def _best(paths: list[Path], root: Path) -> Path:
 
 def _is_label_file(path: Path, split: str | None, root: Path, options: ReadOptions) -> bool:
     """A file takes the place of class folders only if its name and its columns both say that it holds labels."""
-    is_standard = path.name.lower() in STANDARD_NAMES and path.parent == root
-    is_usual, is_list = _has_usual_name(path), path.suffix.lower() in LIST_SUFFIXES
+    suffix, is_usual = path.suffix.lower(), _has_usual_name(path)
     if path.name == folders.TINY_IMAGENET_LABELS or _RESULT_WORDS.intersection(words_of(path.stem)):
         return False
-    if is_list and not is_usual:  # a licence may name every image
+    if suffix in LIST_SUFFIXES and not is_usual:  # a licence may name every image
         return False
     has_classes = _has_class_folders(root, split)
+    is_rival = has_classes and not is_usual and not options.label_key
+    if is_rival and suffix not in (".csv", ".tsv"):
+        return False
+    is_standard = path.name.lower() in STANDARD_NAMES and path.parent == root
     try:
         with open_table(path, options.image_key) as table:
             columns, is_certain = label_candidates(table, options.image_key, options.label_key)
     except FoldNetError:
-        if is_standard or (is_usual and not has_classes and path.suffix.lower() not in (".json", ".xml")):
+        if is_standard or (is_usual and not has_classes and suffix not in (".json", ".xml")):
             raise
         return False
     if columns is None:
@@ -89,18 +92,22 @@ def _is_label_file(path: Path, split: str | None, root: Path, options: ReadOptio
     if is_standard:
         only_captions = all(column_key(columns.names[column]) in _CAPTIONS for column in columns.labels)
         return not (has_classes and only_captions and not options.label_key and columns.split is None)
-    files = [row[columns.file] for row in table.sample]
-    names_images = any(is_image_name(file) or "/" in file for file in files)
-    if not table.has_header and not names_images and not re.fullmatch(r"\D*(train|val|test)\D*", path.stem.lower()):
-        return False  # the names of the classes, or notes on one image
-    if not has_classes:
-        return True
-    if not is_usual and not options.label_key:
+    names_images = any(is_image_name(row[columns.file]) for row in table.sample)
+    if not table.has_header and not names_images and not _is_named_as_split_list(path):
+        return False  # the names of the classes, a log, or notes on one image
+    if is_rival:
         if names_images and (is_certain or columns.split is not None):
             say(f"The classes are the folders' names. To use {path.name} instead, give it to --data")
         return False
-    only_splits = not columns.labels and (columns.split is not None or mentioned_split(path.stem) is not None)
-    return (is_certain and (names_images or split is not None)) or (only_splits and names_images)
+    gives_only_splits = not columns.labels and (columns.split is not None or _is_named_as_split_list(path))
+    gives_classes = is_certain and (names_images or split is not None)
+    return not has_classes or gives_classes or gives_only_splits
+
+
+def _is_named_as_split_list(path: Path) -> bool:
+    """As `train.txt` and `val_list.txt` are, and `train_log.txt` is not."""
+    words = [word for word in words_of(path.stem) if word != "list" and word not in _LABEL_WORDS]
+    return plain_split("_".join(words)) is not None
 
 
 def _has_class_folders(root: Path, split: str | None) -> bool:

@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -62,12 +62,7 @@ def open_table(path: Path, image_key: str | None = None) -> Iterator[Table]:
         elif suffix == ".parquet":
             yield _from_records(path, enumerate(_parquet_records(path), 1))
         elif suffix == ".xlsx":
-            import openpyxl
-
-            with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-                sheet = book.worksheets[0]
-                sheet.reset_dimensions()  # some programs state them wrongly
-                rows = ([as_text(value) for value in row] for row in sheet.iter_rows(values_only=True))
+            with closing(_sheet_rows(path)) as rows:
                 yield _from_cells(path, enumerate(rows, 1), header_words)
         else:
             with open_text(path) as file:
@@ -98,6 +93,20 @@ def _json_lines(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, object]]]
             raise ValueError(f"line {number} is not one JSON object")
         if record:
             yield number, record
+
+
+def _sheet_rows(path: Path) -> Generator[list[str], None, None]:
+    """The first sheet's values, with each formula's last result."""
+    import openpyxl
+
+    try:
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+            sheet = book.worksheets[0]
+            sheet.reset_dimensions()  # some programs state them wrongly
+            for row in sheet.iter_rows(values_only=True):
+                yield [as_text(value) for value in row]
+    except LookupError as error:
+        raise ValueError("it is not a whole workbook") from error
 
 
 def _parquet_records(path: Path) -> Iterator[dict[str, object]]:
@@ -176,7 +185,7 @@ def _from_cells(path: Path, rows: Iterator[Row], header_words: set[str]) -> Tabl
     if not any(is_image_name(clean(cell)) for cell in first):
         return _table(path, first, _body(rows, first))
     rows = chain([start], rows)
-    if len(above) == len(first) and sum(map(bool, above)) > 1:  # a header in words that we do not know
+    if len(above) >= len(first) and sum(map(bool, above)) > 1:  # a header in words that we do not know
         return _table(path, above, _body(rows, above))
     columns = [f"column{number}" for number in range(1, len(first) + 1)]
     return _table(path, columns, _body(rows, columns), has_header=False)

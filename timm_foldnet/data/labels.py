@@ -120,17 +120,18 @@ def _respelled(part: Dataset, split: str, known: list[str], reference: str) -> l
 
 
 def combined_label(labels: Collection[str]) -> str | None:
-    """A label such as `cat;dog` or `3 7` that lists other labels. `hot dog` is none, unless `hot` is a label too."""
+    """A label such as `cat;dog`, `3 7` or `cat dog` that lists other labels."""
     known = set(labels)
     for label in labels:
         parts = re.split(r"\s*[;|]\s*", label)
-        if len(parts) > 1 and known.intersection(parts):
+        if (len(parts) > 1 and known.intersection(parts)) or re.fullmatch(r"\d+( \d+)+", label):
             return label
-        for parts in (re.split(r"\s*,\s*", label), label.split()):
-            if len(parts) > 1 and known.issuperset(parts):
-                return label
-        if re.fullmatch(r"\d+( \d+)+", label):
-            return label
+    # Names hold commas and spaces too. Among many such as `sea lion`, one `tiger cat` is not a tiger and a cat.
+    for separator in (r"\s*,\s*", r"\s+"):
+        separated = [label for label in labels if re.search(separator, label)]
+        combined = [label for label in separated if known.issuperset(re.split(separator, label))]
+        if 2 * len(combined) > len(separated):
+            return combined[0]
     return None
 
 
