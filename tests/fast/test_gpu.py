@@ -1,51 +1,79 @@
 import copy
+import sys
+import sysconfig
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import assert_as_accurate
+from reference import assert_as_accurate, only_kernels
 from support import distance, python, unsettle
 
 from timm_foldnet import FoldNet, optimize
+from timm_foldnet.fast import gpu
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
 @pytest.fixture
-def kernel_calls(monkeypatch):
-    from timm_foldnet.fast.gpu import layer
-
-    calls, run = [], layer.layer
-    monkeypatch.setattr(layer, "layer", lambda *args: (calls.append(1), run(*args))[1])
+def no_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return calls
 
 
 def test_the_kernels_match_the_plain_model_in_tritons_interpreter():
     pytest.importorskip("triton")
     code = """
-import sys; sys.path[:0] = ["tests"]
+import copy, sys; sys.path[:0] = ["tests"]
 import torch
-from reference import assert_as_accurate
-from support import unsettle
+from reference import observe, only_kernels
+from support import distance, unsettle
 from timm_foldnet import FoldNet
-from timm_foldnet.fast import modules
-from timm_foldnet.fast.gpu import layer
-calls = []
-modules.kernels_for = lambda x: calls.append(x) or layer
+from timm_foldnet.fast import gpu, modules
+from timm_foldnet.fast.gpu import function
+gpu.has_kernels, function.multiprocessors = lambda device: True, lambda device: 1
+
+def second_derivative(model):
+    (grad,) = torch.autograd.grad(model(small).square().sum(), model.stem.conv.weight, create_graph=True)
+    return torch.cat([h.flatten() for h in torch.autograd.grad(grad.square().sum(), list(model.parameters()))])
+
 torch.manual_seed(0)
-model = unsettle(FoldNet(2, 10, 2, num_classes=5))
-model.blocks[1].eval()
-assert_as_accurate(model, torch.randn(2, 3, 6, 18))
-assert len(calls) == 2 and layer.supports(calls[0], (), model.blocks[0].depthwise.weight)
+plain, images = unsettle(FoldNet(2, 10, 2, num_classes=5)), torch.randn(2, 3, 6, 18)
+plain.blocks[1].eval()
+fast, small = copy.deepcopy(plain), images[:, :, :2, :4]
+modules.switch_classes(fast)
+with only_kernels("gpu"):
+    found = observe(fast, images)
+for name, expected in observe(plain, images).items():
+    assert distance(found[name], expected, 1e-3) < 1e-4, name
+assert distance(second_derivative(fast), second_derivative(plain)) < 1e-3
+for model in (plain, fast):
+    model.blocks[0].act1.register_forward_hook(lambda _, __, out: -out)
+assert distance(fast(small), plain(small)) < 1e-4
 """
     python("-c", code, env={"TRITON_INTERPRET": "1"})
 
 
+def test_triton_needs_a_compiler_and_pythons_header(tmp_path, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": tmp_path})
+    monkeypatch.setenv("CC", sys.executable)
+    assert not gpu.can_build_launchers()
+    (tmp_path / "Python.h").touch()
+    assert gpu.can_build_launchers()
+    monkeypatch.setenv("CC", str(tmp_path / "missing"))
+    assert not gpu.can_build_launchers()
+
+
+@pytest.mark.parametrize("count", [20, 132])
+def test_launches_grow_with_the_cards_multiprocessors(count, monkeypatch):
+    function = pytest.importorskip("timm_foldnet.fast.gpu.function", exc_type=ImportError)
+    monkeypatch.setattr(function, "multiprocessors", lambda device: count)
+    blocks, programs = function._tiles(torch.empty(2**20, 256, device="meta"))
+    assert blocks * programs == pytest.approx(16 * count, rel=0.02)
+
+
 @needs_gpu
 @pytest.mark.parametrize(("dim", "kernel", "bf16"), [(64, 5, False), (17, 3, False), (200, 5, True), (96, 7, True)])
-def test_outputs_gradients_and_statistics_match(dim, kernel, bf16, kernel_calls):
+def test_outputs_gradients_and_statistics_match(dim, kernel, bf16, no_tf32):
     shapes = st.tuples(st.integers(2, 9), st.just(3), st.integers(6, 70), st.integers(6, 70))
 
     @settings(max_examples=8)
@@ -58,19 +86,17 @@ def test_outputs_gradients_and_statistics_match(dim, kernel, bf16, kernel_calls)
         assert_as_accurate(model, torch.randn(shape, device="cuda"), bf16)
 
     check()
-    assert kernel_calls
 
 
 @needs_gpu
 @pytest.mark.parametrize("convolution", ["depthwise", "pointwise"])
-def test_awkward_channels_and_a_large_batch_are_as_accurate_as_in_the_plain_model(convolution, kernel_calls):
+def test_awkward_channels_and_a_large_batch_are_as_accurate_as_in_the_plain_model(convolution, no_tf32):
     torch.manual_seed(0)
     model = FoldNet(2, 64, 2, num_classes=5).cuda()
     part = model.blocks[0].get_submodule(convolution)
     part.bias.data[:3] = torch.tensor([1000, 2, -30])  # far from zero, constant and dead
     part.weight.data[1] = 0
     assert_as_accurate(model, torch.randn(700, 3, 64, 64, device="cuda"), tolerance=2e-4)
-    assert kernel_calls
 
 
 def gradients(model, images, dtype):
@@ -97,10 +123,10 @@ def test_sixty_layers_are_rebuilt_exactly_under_autocast(dtype):
 
 
 @needs_gpu
-def test_inference_matches_and_no_image_depends_on_another(kernel_calls):
+def test_inference_matches_and_no_image_depends_on_another(no_tf32):
     model, images = unsettle(FoldNet(3, 64, 8, num_classes=10)).cuda().eval(), torch.randn(4, 3, 32, 32).cuda()
     with torch.inference_mode():
         expected = model(images)
         images[0] = torch.nan
-        assert distance(optimize(model)(images)[1:], expected[1:]) < 1e-5
-    assert len(kernel_calls) == 8
+        with only_kernels("cuda"):
+            assert distance(optimize(model)(images)[1:], expected[1:]) < 1e-5

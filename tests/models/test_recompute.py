@@ -8,7 +8,7 @@ from support import distance, unsettle
 from torch.testing import assert_close
 
 from timm_foldnet import FoldNet, FoldNetError, optimize
-from timm_foldnet.models import recompute
+from timm_foldnet.models import reversible
 from timm_foldnet.training.memory import activation_bytes
 
 
@@ -35,18 +35,16 @@ def test_checkpointing_changes_no_gradient_or_statistic(fold, depth, drop_path, 
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("fast", [False, True])
-def test_sixty_layers_rebuild_bit_for_bit_under_autocast(dtype, fast, monkeypatch):
-    seen, transform = [], recompute.Tape._transform
+def test_sixty_layers_rebuild_bit_for_bit_under_autocast(dtype, monkeypatch):
+    seen, transform = [], reversible.Tape._transform
 
-    def watched(tape, index):
-        x, out = transform(tape, index)
+    def watched(tape, index, x):
         seen.append(x.detach().clone())
-        return x, out
+        return transform(tape, index, x)
 
-    monkeypatch.setattr(recompute.Tape, "_transform", watched)
+    monkeypatch.setattr(reversible.Tape, "_transform", watched)
     model = FoldNet(3, 16, 60, num_classes=3, drop_path_rate=0.2)
-    (optimize(model) if fast else model).set_grad_checkpointing()
+    model.set_grad_checkpointing()
     with torch.autocast("cpu", dtype):
         loss = model(torch.randn(4, 3, 8, 8)).float().square().mean()
     loss.backward()

@@ -4,19 +4,25 @@ from typing import TypeVar
 
 from torch import nn
 
+from timm_foldnet.fast.modules import switch_classes
 from timm_foldnet.models.foldnet import FoldNet
 
 M = TypeVar("M", bound=nn.Module)
 
 
 def optimize(model: M) -> M:
-    """Switch every FoldNet layer in `model` to the fast path, in place, and return `model`.
+    """Switch every FoldNet in `model` to the fast path, in place, and return `model`.
 
-    Parameters, buffers and `state_dict` keys stay as they are. Other modules are left alone.
+    Parameters, buffers and `state_dict` keys stay as they are. Other modules are left alone, and whatever the kernels
+    do not recognise runs the plain code.
     """
     for module in model.modules():
         if isinstance(module, FoldNet):
-            from timm_foldnet.fast.modules import switch  # loads Numba
+            import numba  # slow to load
 
-            switch(module)
+            switch_classes(module)
+            if not numba.config.DISABLE_JIT:
+                from timm_foldnet.fast.cpu.function import Kernels
+
+                module.fast_path = Kernels()
     return model

@@ -1,7 +1,7 @@
 """FoldNet: an isotropic convolutional network whose skip connections fold into several streams."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,30 @@ from torch import Tensor, nn
 from timm_foldnet.graph.wiring import checked_skips, skip_sources, stream_indices
 from timm_foldnet.models.config import check_block, check_size, refresh_cfg
 from timm_foldnet.models.layers import Layer, PositionedStem, Stem, TokenLayer
-from timm_foldnet.models.recompute import checkpointed, checkpointed_layers
+from timm_foldnet.models.recompute import checkpointed
+from timm_foldnet.models.reversible import checkpointing_step
+from timm_foldnet.models.torch_state import is_eager, is_transforming
 
 
 class FoldNet(nn.Module):
     """FoldNet with folding length `fold` (d), width `dim` (h) and `depth` (n) layers.
 
-    `skips` replaces the folded wiring with the index j in x_l = F_l(x_{l-1}) + x_j for each layer. With the `block`
-    "attention" or "mlp", layers alternate between mixing positions and mixing channels, for images of `img_size`.
+    Args:
+        fold: The folding length d. With 1, every layer is an ordinary residual block.
+        dim: The number of channels h.
+        depth: The number of layers n.
+        kernel_size: The side of the depthwise filter, an odd number.
+        patch_size: The side of a patch, which is also the stem's stride.
+        in_chans: The images' channels.
+        num_classes: The head's outputs. With 0 there is no head.
+        global_pool: The pooling before the head, as timm names it.
+        drop_rate: Dropout before the head.
+        drop_path_rate: Stochastic depth at the last layer. It rises from 0 at the first.
+        device: Where to create the parameters.
+        dtype: The parameters' type.
+        skips: In place of the folded wiring, the index j in x_l = F_l(x_{l-1}) + x_j for each layer.
+        block: "conv", or "attention" or "mlp" for layers that alternate between mixing positions and channels.
+        img_size: The one size of image that "attention" and "mlp" take.
     """
 
     is_foldnet = True  # for the graph's code, which comes before this
@@ -36,7 +52,7 @@ class FoldNet(nn.Module):
         global_pool: str = "avg",
         drop_rate: float = 0.0,
         drop_path_rate: float = 0.0,
-        device: Any = None,
+        device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         skips: Sequence[int] | None = None,
         block: str = "conv",
@@ -44,13 +60,15 @@ class FoldNet(nn.Module):
     ) -> None:
         super().__init__()
         check_size(fold, dim, depth, kernel_size, patch_size, in_chans, num_classes)
-        factory = {"device": device, "dtype": dtype}
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.fold = fold
         self.kernel_size = kernel_size
         self.patch_size = patch_size
         self.in_chans = in_chans
         self.num_features = dim
         self.grad_checkpointing = False
+        # `optimize` sets this to a stand-in for `run_layers`, which returns None for a call that it cannot serve.
+        self.fast_path: Callable[..., tuple[Tensor, list[Tensor]] | None] | None = None
         self.skips = skip_sources(fold, depth) if skips is None else checked_skips(skips, depth)
         self.block = block
         streams = stream_indices(self.skips)
@@ -74,16 +92,39 @@ class FoldNet(nn.Module):
         self.head_drop = nn.Dropout(drop_rate)
         self.reset_classifier(num_classes, global_pool)
 
+    def run_layers(self, x: Tensor, take: list[int], depth: int, checkpointing: bool) -> tuple[Tensor, list[Tensor]]:
+        """The stem and the first `depth` layers. Returns the last output, and those of the layers in `take`."""
+        if not torch.jit.is_scripting() and checkpointing:  # TorchScript skips the branches of this form
+            x = checkpointed(self.stem, x)
+            step = checkpointing_step(list(self.blocks)[:depth], self.skips[:depth], self.training, x)
+        else:
+            x = self.stem(x)
+        streams = [x] * self.stream_count  # each (N, dim, H / patch_size, W / patch_size)
+        taken = []
+        for i, layer in enumerate(self.blocks):
+            if i < depth:  # TorchScript cannot break out of a loop over modules
+                if not torch.jit.is_scripting() and checkpointing:
+                    x = step(layer, x, streams[layer.source])
+                else:
+                    x = layer(x, streams[layer.source])
+                streams[layer.stream] = x
+                if i in take:
+                    taken.append(x)
+        return x, taken
+
+    def _features(self, x: Tensor, take: list[int], depth: int) -> tuple[Tensor, list[Tensor]]:
+        checkpointing = False
+        if not torch.jit.is_scripting():  # TorchScript skips this branch, which it could not compile
+            checkpointing = self.grad_checkpointing and torch.is_grad_enabled() and not is_transforming()
+            if self.fast_path is not None and is_eager(x):
+                found = self.fast_path(self, x, take, depth, checkpointing)
+                if found is not None:
+                    return found
+        return self.run_layers(x, take, depth, checkpointing)
+
     def forward_features(self, x: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript drops the branch only in this form)
-            if self.grad_checkpointing and torch.is_grad_enabled():
-                return checkpointed_layers(self, checkpointed(self.stem, x))
-        x = self.stem(x)
-        streams = [x] * self.stream_count
-        for layer in self.blocks:
-            x = layer(x, streams[layer.source])
-            streams[layer.stream] = x
-        return x
+        take: list[int] = []
+        return self._features(x, take, len(self.blocks))[0]
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         x = self.head_drop(self.global_pool(x))
@@ -105,18 +146,7 @@ class FoldNet(nn.Module):
         if output_fmt != "NCHW":
             raise ValueError("output_fmt must be NCHW")
         take, last = feature_take_indices(len(self.blocks), indices)
-        x = self.stem(x)
-        streams = [x] * self.stream_count
-        intermediates = []
-        for i, layer in enumerate(self.blocks):
-            if i <= last or not stop_early:
-                if self.grad_checkpointing and not torch.jit.is_scripting():
-                    x = checkpointed(layer, x, streams[layer.source])
-                else:
-                    x = layer(x, streams[layer.source])
-                streams[layer.stream] = x
-                if i in take:
-                    intermediates.append(x)
+        x, intermediates = self._features(x, take, last + 1 if stop_early else len(self.blocks))
         if intermediates_only:
             return intermediates
         return x, intermediates

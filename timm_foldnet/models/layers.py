@@ -7,8 +7,6 @@ import torch
 from timm.layers import Attention, DropPath, LayerNorm, Mlp, trunc_normal_
 from torch import Tensor, nn
 
-from timm_foldnet.models.recompute import add_rounded
-
 HEAD_WIDTH, MLP_RATIO = 32, 4
 
 
@@ -22,7 +20,7 @@ class Stem(nn.Module):
         self.norm = nn.BatchNorm2d(dim, **factory)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.act(self.conv(x)))
+        return self.norm(self.act(self.conv(x)))  # (N, in_chans, H, W) -> (N, dim, H / patch_size, W / patch_size)
 
 
 class PositionedStem(Stem):
@@ -39,7 +37,7 @@ class PositionedStem(Stem):
         return x + self.position.to(x.dtype)
 
 
-class Summand(nn.Module):
+class ResidualBlock(nn.Module):
     """One transformation F, which is `mix`, and the sum that follows it. It reads its skip from the stream `source`."""
 
     def __init__(self, source: int, stream: int) -> None:
@@ -56,12 +54,8 @@ class Summand(nn.Module):
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.transform(x) + skip  # Equation 2: x_l = F_l(x_{l-1}) + x_skip(l)
 
-    def add_rounded(self, stream: Tensor, term: Tensor, step: float) -> tuple[Tensor, Tensor]:
-        """The sum as reversible training makes it."""
-        return add_rounded(stream, term, step)
 
-
-class Layer(Summand):
+class Layer(ResidualBlock):
     """The paper's F: a depthwise and a pointwise convolution."""
 
     def __init__(self, dim: int, kernel_size: int, streams: tuple[int, int], drop_path: float, **factory: Any) -> None:
@@ -75,11 +69,11 @@ class Layer(Summand):
         self.drop_path = DropPath(drop_path)
 
     def mix(self, x: Tensor) -> Tensor:
-        x = self.norm1(self.act1(self.depthwise(x)))
+        x = self.norm1(self.act1(self.depthwise(x)))  # (N, dim, H, W) throughout
         return self.norm2(self.act2(self.pointwise(x)))
 
 
-class TokenLayer(Summand):
+class TokenLayer(ResidualBlock):
     """One branch of a transformer or an MLP-Mixer. It ends in a BatchNorm, as the paper's F does."""
 
     def __init__(
@@ -98,6 +92,6 @@ class TokenLayer(Summand):
         self.drop_path = DropPath(drop_path)
 
     def mix(self, x: Tensor) -> Tensor:
-        tokens = self.norm1(x.flatten(2).transpose(1, 2))
+        tokens = self.norm1(x.flatten(2).transpose(1, 2))  # (N, dim, H, W) -> (N, H * W, dim)
         mixed = self.mixer(tokens.transpose(1, 2)) if self.across_tokens else self.mixer(tokens).transpose(1, 2)
         return self.norm2(mixed.reshape(x.shape))

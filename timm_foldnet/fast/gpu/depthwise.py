@@ -1,5 +1,6 @@
 """The depthwise convolution of channels-last images, in both directions.
 
+x, z, a and their gradients are (images, height, width, C), and the filters are (C, K, K).
 A program is one warp. It takes LANES channels of a strip of STRIP columns from the top of an image to the bottom.
 The filter and the sums of the K rows under way stay in registers, as tuples, so each row is read once.
 Few such warps fit a multiprocessor, so each asks for its next row before it works on this one.
@@ -9,7 +10,8 @@ Few such warps fit a multiprocessor, so each asks for its next row before it wor
 import triton
 import triton.language as tl
 
-from timm_foldnet.fast.gpu.channels import PIVOT, gelu
+from timm_foldnet.fast.gpu.batchnorm import PIVOT
+from timm_foldnet.fast.gpu.gelu import gelu
 
 Vectors = tuple[tl.tensor, ...]  # quoted where it is used, or Triton would try to compile it
 
@@ -79,7 +81,7 @@ def forward(
     height: tl.tensor, width: tl.tensor, jobs: tl.tensor,
     C: tl.constexpr, K: tl.constexpr, STRIP: tl.constexpr, LANES: tl.constexpr, FROM_BATCH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """z = conv(x) unless that is None, a = gelu(z) - pivot, and the sums of `channels.moments`.
+    """z = conv(x) unless that is None, a = gelu(z) - pivot, and the sums of `activation.moments`.
 
     With frozen statistics the table has its pivot already, so that no image depends on another.
     """

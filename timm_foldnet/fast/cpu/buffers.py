@@ -1,0 +1,56 @@
+"""The memory of a pass, kept for the next one.
+
+The system allocator returns large blocks as soon as they are freed, and faulting them in again would take about as
+long as the kernels do. So each model keeps the memory of its latest kind of pass, until a pass of another kind.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from timm_foldnet.fast.cpu.plan import Shapes
+
+CACHE_LINE = 64
+T = TypeVar("T")
+
+
+class Pool(Generic[T]):
+    """Things that are not in use, all for one key. Threads may share it: a list pops and appends atomically."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._current: tuple[Hashable, list[T]] = None, []
+
+    def take(self, key: Hashable, make: Callable[[], T]) -> tuple[T, Callable[[T], None]]:
+        """A thing for this key, and the function that gives it back."""
+        known, free = self._current
+        if known != key:
+            self._current = known, free = key, []
+        try:
+            return free.pop(), free.append
+        except IndexError:
+            return make(), free.append
+
+
+def _padded_bytes(shape: tuple[int, ...]) -> int:
+    return -(-4 * math.prod(shape) // CACHE_LINE) * CACHE_LINE
+
+
+def allocate(shapes: Shapes) -> np.ndarray:
+    """Zeroed bytes for all these arrays, from the start of a cache line. NumPy asks the system for huge pages."""
+    size = sum(_padded_bytes(shape) for shape, _ in shapes.values())
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return memory[start : start + size]
+
+
+def carve(memory: np.ndarray, shapes: Shapes) -> dict[str, np.ndarray]:
+    arrays, start = {}, 0
+    for name, (shape, dtype) in shapes.items():
+        arrays[name] = np.ndarray(shape, dtype, memory, start)
+        start += _padded_bytes(shape)
+    return arrays

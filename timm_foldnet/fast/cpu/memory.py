@@ -1,0 +1,284 @@
+"""Moving vectors to and from memory, and between float32 and pairs of bfloat16.
+
+Arrays are contiguous, and end in an axis of LANES words. A float32 array holds one number a word, and an int32
+array holds a pair. `load` and `store` move words as they are, and count in registers. `read` and `write` convert to
+and from float32, and count in pixels, of which a paired register holds two.
+"""
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing import Context
+from numba.extending import intrinsic
+
+from timm_foldnet.fast.cpu.simd import (
+    FLOATS,
+    HALVES,
+    I32,
+    LANES,
+    WORDS,
+    Registers,
+    Typed,
+    Vector,
+    call,
+    constant,
+    emitting,
+    on_bits,
+    repeat,
+    shuffle,
+)
+
+INDEX = types.intp
+LOW, HIGH = 0, 1  # the halves of a word: the first and the second of its pair
+
+
+def _paired(array: types.Array) -> bool:
+    return array.dtype == types.int32
+
+
+def _at(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, offset: int) -> ir.Value:
+    return builder.gep(builder.bitcast(base, FLOATS.as_pointer()), [builder.add(index, index.type(offset))])
+
+
+def _load(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, count: int) -> Registers:
+    return [builder.load(_at(builder, base, index, i), align=4) for i in range(count)]
+
+
+def _store(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, registers: Registers) -> None:
+    for i, register in enumerate(registers):
+        builder.store(register, _at(builder, base, index, i), align=4)
+
+
+def _halved(builder: ir.IRBuilder, pixel: ir.Value) -> ir.Value:
+    return builder.lshr(pixel, pixel.type(1))
+
+
+def _pack(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", HALVES, high, low)
+    return builder.bitcast(shuffle(builder, both, both, [i // 2 + i % 2 * LANES for i in range(2 * LANES)]), FLOATS)
+
+
+def _repair(builder: ir.IRBuilder, first: ir.Value, first_half: int, second: ir.Value, second_half: int) -> ir.Value:
+    """New pairs, from one half of each word of two paired registers."""
+    order = [i for word in range(0, 2 * LANES, 2) for i in (word + first_half, 2 * LANES + word + second_half)]
+    halves = (builder.bitcast(register, HALVES) for register in (first, second))
+    return builder.bitcast(shuffle(builder, *halves, order), FLOATS)
+
+
+@intrinsic
+def per_word(typing: Context, array: types.Array) -> Typed:
+    """How many numbers a word of `array` holds: 1 or 2."""
+    return emitting(types.int64, (array,), lambda builder, _: ir.IntType(64)(1 + _paired(array)))
+
+
+@intrinsic
+def load(typing: Context, array: types.Array, index: types.Integer) -> Typed:
+    return emitting(Vector(1, _paired(array)), (array, INDEX), lambda builder, *at: _load(builder, *at, 1))
+
+
+@intrinsic(prefer_literal=True)
+def load_run(typing: Context, array: types.Array, index: types.Integer, count: types.Type) -> Typed:
+    result = Vector(constant(count), _paired(array))
+    return emitting(result, (array, INDEX, count), lambda builder, base, i, _: _load(builder, base, i, result.count))
+
+
+@intrinsic
+def store(typing: Context, array: types.Array, index: types.Integer, vector: Vector) -> Typed:
+    assert vector.paired == _paired(array)
+    return emitting(types.none, (array, INDEX, vector), _store)
+
+
+@intrinsic
+def store_apart(
+    typing: Context, array: types.Array, index: types.Integer, vector: Vector, step: types.Integer
+) -> Typed:
+    """`store`, with `step` registers from each to the next."""
+
+    def emit(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, registers: Registers, step: ir.Value) -> None:
+        for register in registers:
+            _store(builder, base, index, [register])
+            index = builder.add(index, step)
+
+    return emitting(types.none, (array, INDEX, vector, INDEX), emit)
+
+
+@intrinsic(prefer_literal=True)
+def broadcast(typing: Context, array: types.Array, word: types.Integer, step: types.Type, count: types.Type) -> Typed:
+    """`count` single words, `step` words apart, each repeated across a register."""
+
+    def emit(builder: ir.IRBuilder, base: ir.Value, word: ir.Value, *_: ir.Value) -> Registers:
+        first = builder.gep(base, [word])
+        words = [builder.load(builder.gep(first, [I32(i * constant(step))])) for i in range(constant(count))]
+        return [builder.bitcast(repeat(builder, word), FLOATS) for word in words]
+
+    return emitting(Vector(constant(count), _paired(array)), (array, INDEX, step, count), emit)
+
+
+@intrinsic(prefer_literal=True)
+def read(typing: Context, array: types.Array, pixel: types.Integer, count: types.Type) -> Typed:
+    def emit(builder: ir.IRBuilder, base: ir.Value, pixel: ir.Value, _: ir.Value) -> Registers:
+        if not _paired(array):
+            return _load(builder, base, pixel, constant(count))
+        pairs = _load(builder, base, _halved(builder, pixel), constant(count) // 2)
+        # A bfloat16 is the upper half of a float32.
+        return [on_bits(builder, *how) for p in pairs for how in (("shl", p, 16), ("and_", p, -(2**16)))]
+
+    return emitting(Vector(constant(count)), (array, INDEX, count), emit)
+
+
+@intrinsic
+def write(typing: Context, array: types.Array, pixel: types.Integer, vector: Vector) -> Typed:
+    def emit(builder: ir.IRBuilder, base: ir.Value, pixel: ir.Value, registers: Registers) -> None:
+        if _paired(array):
+            pairs = [_pack(builder, *registers[i : i + 2]) for i in range(0, len(registers), 2)]
+            pixel, registers = _halved(builder, pixel), pairs
+        _store(builder, base, pixel, registers)
+
+    return emitting(types.none, (array, INDEX, vector), emit)
+
+
+@intrinsic
+def as_stored(typing: Context, vector: Vector, like: types.Array) -> Typed:
+    """One register, rounded as the array `like` would hold it."""
+
+    def emit(builder: ir.IRBuilder, registers: Registers, _: ir.Value) -> Registers:
+        return [_pack(builder, FLOATS(None), registers[0])] if _paired(like) else registers
+
+    return emitting(vector, (vector, like), emit)
+
+
+@intrinsic
+def pair_up(typing: Context, first: Vector, second: Vector, like: types.Array) -> Typed:
+    """Words for the array `like`: each number of `first` paired with that of `second`, or one after the other."""
+
+    def emit(builder: ir.IRBuilder, lows: Registers, highs: Registers, _: ir.Value) -> Registers:
+        return [_pack(builder, *pair) for pair in zip(lows, highs, strict=True)] if _paired(like) else lows + highs
+
+    return emitting(Vector(first.count * (2 - _paired(like)), _paired(like)), (first, second, like), emit)
+
+
+@intrinsic(prefer_literal=True)
+def read_paired_up(
+    typing: Context, first: types.Array, second: types.Array, pixel: types.Integer, count: types.Type
+) -> Typed:
+    """`pair_up(read(first, pixel, count), read(second, pixel, count), first)` without the conversions."""
+
+    def emit(builder: ir.IRBuilder, base: ir.Value, other: ir.Value, pixel: ir.Value, _: ir.Value) -> Registers:
+        if not _paired(first):
+            return _load(builder, base, pixel, constant(count)) + _load(builder, other, pixel, constant(count))
+        lows, highs = (_load(builder, at, _halved(builder, pixel), constant(count) // 2) for at in (base, other))
+        return [_repair(builder, a, half, b, half) for a, b in zip(lows, highs, strict=True) for half in (LOW, HIGH)]
+
+    result = Vector(constant(count) * (2 - _paired(first)), _paired(first))
+    return emitting(result, (first, second, INDEX, count), emit)
+
+
+@intrinsic
+def straddle(typing: Context, first: Vector, second: Vector) -> Typed:
+    """From the pairs (a, b) and (c, d), the pair (b, c)."""
+    return emitting(first, (first, second), lambda b, x, y: [_repair(b, x[0], HIGH, y[0], LOW)] if first.paired else x)
+
+
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), repeat(builder, builder.trunc(count, I32)))
+
+
+def _load_lanes(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, kind: ir.VectorType) -> ir.Value:
+    name, pointer = f"llvm.masked.load.v{LANES}{kind.element}.p0", builder.inttoptr(address, kind.as_pointer())
+    return call(builder, name, kind, pointer, I32(1), _first_lanes(builder, count), kind(None))
+
+
+_BFLOATS = ir.VectorType(ir.IntType(16), LANES)
+
+
+@intrinsic
+def load_lanes(typing: Context, address: types.Integer, count: types.Integer, like: types.Type) -> Typed:
+    """The first `count` numbers at an address in a PyTorch tensor, and zeros in the other lanes.
+
+    They are bfloat16 if `like` is a paired array, and otherwise float32.
+    """
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, _: ir.Value) -> Registers:
+        if isinstance(like, types.Array) and _paired(like):
+            return [on_bits(builder, "shl", builder.zext(_load_lanes(builder, address, count, _BFLOATS), WORDS), 16)]
+        return [builder.bitcast(_load_lanes(builder, address, count, WORDS), FLOATS)]
+
+    return emitting(Vector(1), (INDEX, INDEX, like), emit)
+
+
+@intrinsic
+def store_lanes(
+    typing: Context, address: types.Integer, count: types.Integer, vector: Vector, like: types.Type
+) -> Typed:
+    """The reverse of `load_lanes`. It does not round: numbers for a bfloat16 tensor must fit it already."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, registers: Registers, _: ir.Value) -> None:
+        value = builder.bitcast(registers[0], WORDS)
+        if isinstance(like, types.Array) and _paired(like):
+            value = builder.trunc(builder.lshr(value, WORDS([16] * LANES)), _BFLOATS)
+        name, pointer = f"llvm.masked.store.v{LANES}{value.type.element}.p0", value.type.as_pointer()
+        call(
+            builder,
+            name,
+            ir.VoidType(),
+            value,
+            builder.inttoptr(address, pointer),
+            I32(1),
+            _first_lanes(builder, count),
+        )
+
+    return emitting(types.none, (INDEX, INDEX, vector, like), emit)
+
+
+@intrinsic
+def load_square(
+    typing: Context, address: types.Integer, pitch: types.Integer, rows: types.Integer, columns: types.Integer
+) -> Typed:
+    """LANES by LANES numbers of a float32 matrix with `pitch` numbers a row. Zero beyond `rows` and `columns`."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, pitch: ir.Value, rows: ir.Value, columns: ir.Value) -> Registers:
+        whole = builder.and_(*(builder.icmp_signed(">=", count, count.type(LANES)) for count in (rows, columns)))
+        starts = [builder.add(address, builder.mul(pitch, pitch.type(4 * row))) for row in range(LANES)]
+        slots = [cgutils.alloca_once(builder, WORDS) for _ in starts]
+        with builder.if_else(whole, likely=True) as (inside, at_the_edge):
+            with inside:
+                for start, slot in zip(starts, slots, strict=True):
+                    builder.store(builder.load(builder.inttoptr(start, WORDS.as_pointer()), align=4), slot)
+            with at_the_edge:
+                for row, (start, slot) in enumerate(zip(starts, slots, strict=True)):
+                    count = builder.select(builder.icmp_signed(">", rows, rows.type(row)), columns, columns.type(0))
+                    builder.store(_load_lanes(builder, start, count, WORDS), slot)
+        return [builder.bitcast(builder.load(slot), FLOATS) for slot in slots]
+
+    return emitting(Vector(LANES), (INDEX,) * 4, emit)
+
+
+@intrinsic
+def first_lanes(typing: Context, vector: Vector, count: types.Integer) -> Typed:
+    """One register, with zeros beyond its first `count` lanes."""
+    return emitting(vector, (vector, INDEX), lambda b, x, n: [b.select(_first_lanes(b, n), x[0], FLOATS(None))])
+
+
+@intrinsic
+def floats_at(typing: Context, address: types.Integer) -> Typed:
+    """`Tensor.data_ptr()` as float32 numbers that can be indexed."""
+    return emitting(types.CPointer(types.float32), (INDEX,), lambda b, at: b.inttoptr(at, ir.FloatType().as_pointer()))
+
+
+@intrinsic
+def address_of(typing: Context, array: types.Array) -> Typed:
+    return emitting(types.int64, (array,), lambda builder, base: builder.ptrtoint(base, ir.IntType(64)))
+
+
+@intrinsic
+def prefetch(typing: Context, addresses: types.BaseTuple, index: types.Integer) -> Typed:
+    """Start fetching register `index` after each of the addresses into the L2 cache. A bad address is harmless."""
+
+    def emit(builder: ir.IRBuilder, starts: ir.Value, index: ir.Value) -> None:
+        for start in cgutils.unpack_tuple(builder, starts, len(addresses)):
+            at = _at(builder, builder.inttoptr(start, cgutils.voidptr_t), index, 0)
+            call(
+                builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(at, cgutils.voidptr_t), *map(I32, (0, 2, 1))
+            )
+
+    return emitting(types.none, (addresses, INDEX), emit)

@@ -1,0 +1,162 @@
+"""What one pass is to compute, and the sizes that follow: of strips, of tasks, and of each array in `Work`."""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from timm_foldnet.fast.cpu.simd import GROUP, LANES, TILE
+from timm_foldnet.fast.cpu.snapshot import Architecture
+from timm_foldnet.fast.cpu.tasks import Queue
+from timm_foldnet.fast.cpu.work import LAYER, SUM_TAPS, TABLE_ROWS
+from timm_foldnet.graph.wiring import stream_indices
+
+STRIP_PIXELS = 128  # a strip and its copy for the product then fit the L2 cache, beside the weights
+PARTS_PER_THREAD = 4  # with several tasks each, a thread that loses its core holds the others up less
+Shapes = dict[str, tuple[tuple[int, ...], type]]  # the shape and type of arrays, by name
+
+
+class Request(NamedTuple):
+    architecture: Architecture
+    batch: int
+    height: int  # of the layers' maps
+    width: int
+    paired: bool  # bfloat16
+    threads: int
+    outputs: tuple[int, ...]  # the l of each x_l to return, in order. The last is the last layer to run
+    inference: bool = False  # no gradients, running statistics, and no stochastic depth
+    first_trained: int | None = None  # the backward pass stops at this layer; None if there is no such pass
+    image_gradient: bool = False
+    recompute: bool = False  # keep no layer's activations, and compute them again in the backward pass
+    reversible: bool = False  # nor its output
+
+
+def _ceil(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def _even_blocks(channels: int) -> int:
+    return 2 * _ceil(channels, 2 * LANES)
+
+
+class Plan:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.queues: dict[str, Queue] = {}  # for each kind of pass that has run
+
+    @property
+    def depth(self) -> int:
+        return self.request.outputs[-1]
+
+    @property
+    def parts(self) -> int:
+        return PARTS_PER_THREAD * self.request.threads
+
+    @property
+    def weight_parts(self) -> int:
+        """Fewer for the weights' gradient, where each part has a whole matrix of sums to write and add up."""
+        request = self.request
+        return min(self.parts, max(request.threads, request.batch * len(self.mask) // 2048))
+
+    @property
+    def patch_blocks(self) -> int:
+        return _even_blocks(self.sizes["patch_values"])
+
+    @cached_property
+    def mask(self) -> np.ndarray:
+        height, width, per_word = self.request.height, self.request.width, 1 + self.request.paired
+        rows = np.arange(_ceil(height, per_word) * per_word).reshape(-1, 1, per_word)
+        inside = np.repeat(rows < height, width, axis=1).ravel()  # (row of words, column, half)
+        return np.pad(-inside.astype(np.int32), (0, -len(inside) % TILE)).view(np.float32)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The whole numbers in `Work`."""
+        request, model = self.request, self.request.architecture
+        unit = max(2, TILE // math.gcd(TILE, request.width))  # strips hold whole pairs of rows, and whole tiles
+        strips = max(_ceil(request.height * request.width, STRIP_PIXELS), _ceil(request.threads, request.batch))
+        strip_rows = _ceil(request.height, strips * unit) * unit
+        return {
+            "batch": request.batch,
+            "height": request.height,
+            "width": request.width,
+            "channels": model.channels,
+            "blocks": _even_blocks(model.channels),
+            "patch_size": model.patch_size,
+            "patch_values": model.in_channels * model.patch_size**2,
+            "patch_order": model.patch_order,
+            "strip_rows": strip_rows,
+            "strips": _ceil(request.height, strip_rows),
+        }
+
+    @cached_property
+    def layers(self) -> np.ndarray:
+        request, skips = self.request, self.request.architecture.skips[: self.depth]
+        streams = [written for _, written in stream_indices(skips)]
+        layers = np.zeros(self.depth + 1, LAYER)
+        layers["skip"][1:], layers["stream"][1:] = skips, streams
+        # On the way back, the first layer reads x_0 from a stream other than its own.
+        layers["stream"][0] = max(*streams, request.reversible)
+        if not request.reversible:
+            layers["output"] = self._output_places(skips)
+        if request.first_trained is not None and not request.recompute:
+            layers["kept"] = np.maximum(0, np.arange(self.depth + 1) - request.first_trained)
+        return layers
+
+    def _output_places(self, skips: tuple[int, ...]) -> list[int]:
+        """A place in `outputs` for each x_l. One is free again once no layer, and no backward pass, will read it."""
+        first_trained = self.request.first_trained
+        last_reader: dict[int, float] = {j: j + 1 for j in range(self.depth + 1)}
+        last_reader |= {j: layer for layer, j in enumerate(skips, start=1)}
+        if first_trained is not None:
+            last_reader |= dict.fromkeys(range(max(0, first_trained - 1), self.depth), math.inf)
+        places, free = [0], []
+        for layer, skip in enumerate(skips, start=1):
+            if skip != layer - 1 and last_reader[skip] == layer:
+                free.append(places[skip])  # a sum may overwrite its skip, but not the input that strips share
+            places.append(free.pop() if free else max(places) + 1)
+            if last_reader[layer - 1] == layer:
+                free.append(places[layer - 1])
+        return places
+
+    @cached_property
+    def shapes(self) -> tuple[Shapes, Shapes]:
+        """The arrays that the backward pass needs from the forward pass, and the others."""
+        request, sizes, layers = self.request, self.sizes, self.layers
+        batch, blocks, threads, k = request.batch, sizes["blocks"], request.threads, request.architecture.kernel_size
+        word, real = np.int32 if request.paired else np.float32, np.float32
+        per_word, pixels, strip = 1 + request.paired, len(self.mask), sizes["strip_rows"] * request.width
+        patch_blocks, widest = self.patch_blocks, max(blocks, self.patch_blocks)
+        # One spare word keeps planes from lying a power of two apart, where they would share the cache's sets.
+        plane = (pixels // per_word + 1, LANES)
+        tensor = (batch, blocks, *plane)
+        # These three switch off the arrays that the pass does not use.
+        training, backward, reversible = not request.inference, request.first_trained is not None, request.reversible
+        kept, streams = training * (layers["kept"].max() + 1), layers["stream"].max() + 1
+        rows = request.height if training else min(request.height, sizes["strip_rows"])
+        saved: Shapes = {
+            "patches": ((batch, patch_blocks, *plane), word),
+            "outputs": ((layers["output"].max() + 1, *tensor), word),
+            "activations": ((kept, 2, *tensor), word),
+            "derivatives": ((kept, 2, *tensor), word),
+            "tables": ((2 * self.depth + 1, blocks, TABLE_ROWS, LANES), real),
+            "streams": ((reversible * streams, batch, blocks, pixels + 1, LANES), real),
+            "checksums": ((reversible * self.parts, self.depth + 1, 2, GROUP, LANES), real),
+        }
+        scratch: Shapes = {
+            "filters": ((2, blocks, k * k + 1, LANES), word),
+            "weights": ((2, widest, widest * LANES // per_word, LANES), word),
+            "sums": ((training * self.parts, blocks, SUM_TAPS + k * k, LANES), real),
+            "weight_sums": ((backward * self.weight_parts, widest, blocks * LANES, LANES), real),
+            "grad_streams": ((backward * streams, *tensor), word),
+            "grad_inputs": ((backward * batch, blocks, *plane), word),
+            "grad_patches": ((request.image_gradient * batch, patch_blocks, *plane), word),
+            "padded": ((threads, rows + k + 1, _ceil(request.width, TILE) * TILE + k - 1, LANES), word),
+            # With room for what a convolution's last tiles spill, and for packing weights.
+            "z": ((threads, 2, max((rows + 2) * request.width, k * k) + 4 * LANES, LANES), real),
+            "plane": ((training * threads, *plane), word),
+            "strip": ((threads, blocks, strip // per_word + 1, LANES), word),
+            "operand": ((threads, strip * widest // per_word, LANES), word),
+        }
+        return saved, scratch

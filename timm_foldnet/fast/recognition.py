@@ -1,0 +1,128 @@
+"""Whether a module is exactly what the kernels compute. They read raw memory and call none of its parts."""
+
+from collections.abc import Sequence
+from itertools import chain
+from operator import is_
+from typing import NamedTuple
+
+import torch
+from timm.layers import DropPath
+from torch import Tensor, nn
+
+from timm_foldnet.models.torch_state import HOOKS, is_intercepted
+
+_STAGE = (nn.Conv2d, nn.GELU, nn.BatchNorm2d)
+_STEM = dict(zip(("conv", "act", "norm"), _STAGE, strict=True))
+_LAYER = dict(zip(("depthwise", "act1", "norm1", "pointwise", "act2", "norm2"), 2 * _STAGE, strict=True))
+
+
+class Stage(NamedTuple):
+    """A convolution, and the BatchNorm after its GELU."""
+
+    conv: nn.Conv2d
+    norm: nn.BatchNorm2d
+
+
+class Watch:
+    """Tells whether these modules are still as they were: their parts, hooks, settings, modes, and tensors' memory.
+
+    Recognising a model takes longer than a small one takes to run, so it is done once and then watched. Every loop
+    here runs in C. The tensors' *values* are free to change, since the kernels read them in every pass.
+    """
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._attributes = [vars(module) for module in modules]
+        self._known_attributes = [
+            state | {name: dict(state[name]) for name in (*HOOKS, "_modules")} for state in self._attributes
+        ]
+        self._holders = [holder for module in modules for holder in (module._parameters, module._buffers) if holder]
+        self._known_tensors = list(chain.from_iterable(map(dict.values, self._holders)))
+        self._read = [tensor for tensor in self._known_tensors if tensor is not None and tensor.is_floating_point()]
+        self._known_memory = self._memory()
+        # Assigning to `.data` would free a tensor's memory, and another tensor could then get the same address.
+        self._storages = [tensor.untyped_storage() for tensor in self._read]
+
+    def _memory(self) -> list[list[int]]:
+        return [list(map(describe, self._read)) for describe in (Tensor.data_ptr, Tensor.is_contiguous, Tensor.numel)]
+
+    def same_memory(self) -> bool:
+        return self._memory() == self._known_memory
+
+    def unchanged(self) -> bool:
+        try:
+            return (
+                self._attributes == self._known_attributes
+                and all(map(is_, chain.from_iterable(map(dict.values, self._holders)), self._known_tensors))
+                and self.same_memory()
+            )
+        except (RuntimeError, ValueError):  # someone's own attribute is now another tensor or array
+            return False
+
+
+def stem_stage(stem: nn.Module) -> Stage | None:
+    """The stem, if it is a convolution over square patches that do not overlap."""
+    if not _has_parts(stem, _STEM):
+        return None
+    conv, _, norm = (stem._modules[name] for name in _STEM)
+    stage = Stage(conv, norm)  # type: ignore[arg-type]
+    if not _is_readable(stage, torch.device("cpu")):
+        return None
+    size = stage.conv.weight.size(3)
+    return stage if _is_square(stage.conv, stage.conv.weight.size(1), 1, size, 0) else None
+
+
+def layer_stages(layer: nn.Module, channels: int, device: torch.device) -> tuple[Stage, Stage] | None:
+    """The depthwise and the pointwise stage, if the layer is the paper's F for this many channels."""
+    if not _has_parts(layer, _LAYER | {"drop_path": DropPath}):
+        return None
+    parts = [layer._modules[name] for name in _LAYER]
+    depthwise, pointwise = Stage(parts[0], parts[2]), Stage(parts[3], parts[5])  # type: ignore[arg-type]
+    for stage in (depthwise, pointwise):
+        if not (
+            _is_readable(stage, device) and stage.conv.weight.is_contiguous() and len(stage.conv.weight) == channels
+        ):
+            return None
+    size = depthwise.conv.weight.size(3)
+    same_size = size % 2 == 1 and _is_square(depthwise.conv, 1, channels, 1, size // 2)
+    mixes = pointwise.conv.weight.size(3) == 1 and _is_square(pointwise.conv, channels, 1, 1, 0)
+    return (depthwise, pointwise) if same_size and mixes else None
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """The type of a convolution's result."""
+    device = "cpu" if x.is_cpu else x.device.type
+    autocasts = torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if autocasts else x.dtype
+
+
+def _has_parts(module: nn.Module, kinds: dict[str, type[nn.Module]]) -> bool:
+    """False once a part is replaced, hooked or patched."""
+    for name, kind in kinds.items():
+        part = module._modules.get(name)
+        if part is None or type(part) is not kind or is_intercepted(part):
+            return False
+        if isinstance(part, nn.GELU) and part.approximate != "none":
+            return False
+    return True
+
+
+def _is_readable(stage: Stage, device: torch.device) -> bool:
+    """Whether all of the stage's tensors exist, as dense float32 on this device, in matching sizes."""
+    conv, norm = stage
+    if any(list(part._parameters) != ["weight", "bias"] for part in stage):
+        return False
+    weight, vectors = conv.weight, (conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var)
+    for tensor in (weight, *vectors):
+        if type(tensor) not in (nn.Parameter, Tensor) or tensor is None:
+            return False
+        if (tensor.dtype, tensor.device, tensor.layout) != (torch.float32, device, torch.strided):
+            return False
+    if weight.dim() != 4 or not (weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)):
+        return False
+    tracks = norm.track_running_stats and norm.num_batches_tracked is not None and norm.eps > 0
+    return tracks and all(v is not None and v.shape == weight.shape[:1] and v.is_contiguous() for v in vectors)
+
+
+def _is_square(conv: nn.Conv2d, inputs: int, groups: int, stride: int, padding: int) -> bool:
+    found = conv.weight.shape[1:3], conv.groups, conv.stride, conv.padding, conv.dilation, conv.padding_mode
+    return found == ((inputs, conv.weight.size(3)), groups, (stride, stride), (padding, padding), (1, 1), "zeros")
