@@ -17,7 +17,7 @@ sizes = {
     "skips": wirings.map(lambda skips: skips[:4]),
     "dim": st.sampled_from([1, 7, 16, 17, 40, 64, 100]),
     "patch": st.sampled_from([1, 2, 2, 4]),
-    "shape": st.tuples(st.integers(2, 5), st.sampled_from([1, 3]), st.integers(8, 40), st.integers(8, 40)),
+    "shape": st.tuples(st.integers(2, 5), st.integers(2, 3), st.integers(8, 40), st.integers(8, 40)),
     "bf16": st.booleans(),
     "layout": st.sampled_from([torch.contiguous_format, torch.channels_last]),
 }

@@ -29,7 +29,7 @@ class FastLayer(Layer):
         return super().mix(x) if fused is None else fused
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        drops = self.drop_path.training and getattr(self.drop_path, "drop_prob", 1)
+        drops = self.drop_path.training and getattr(self.drop_path, "drop_prob", None) != 0
         replaced = "mix" in vars(self) or "transform" in vars(self)
         fused = None if drops or replaced else gpu.run_layer(self, x, skip)
         return super().forward(x, skip) if fused is None else fused

@@ -35,8 +35,9 @@ class Watch:
         self._known_attributes = [
             state | {name: dict(state[name]) for name in (*HOOKS, "_modules")} for state in self._attributes
         ]
-        self._holders = [holder for module in modules for holder in (module._parameters, module._buffers) if holder]
-        self._known_tensors = list(chain.from_iterable(map(dict.values, self._holders)))
+        # Views of the modules' dictionaries, which follow any change to them.
+        self._tensors = [held.values() for module in modules for held in (module._parameters, module._buffers) if held]
+        self._known_tensors = list(chain.from_iterable(self._tensors))
         self._read = [tensor for tensor in self._known_tensors if tensor is not None and tensor.is_floating_point()]
         self._known_memory = self._memory()
         # Assigning to `.data` would free a tensor's memory, and another tensor could then get the same address.
@@ -52,7 +53,7 @@ class Watch:
         try:
             return (
                 self._attributes == self._known_attributes
-                and all(map(is_, chain.from_iterable(map(dict.values, self._holders)), self._known_tensors))
+                and all(map(is_, chain.from_iterable(self._tensors), self._known_tensors))
                 and self.same_memory()
             )
         except (RuntimeError, ValueError):  # someone's own attribute is now another tensor or array

@@ -104,9 +104,11 @@ class Tape:
         while self.position > index + 1:  # layers whose gradients nobody asked for
             self.rewind(self.position - 1, None)
         x, rerun = self._input(index).detach(), self.reruns[index]
-        differentiable = torch.is_grad_enabled() and placeholder is not None and placeholder.requires_grad
+        if torch.is_grad_enabled() and placeholder is not None and placeholder.requires_grad:
+            x = x + placeholder  # this gradient will be differentiated in turn
+        else:
+            x.requires_grad_()
         with torch.enable_grad():
-            x = x + placeholder if differentiable else x.requires_grad_()
             parameters = aliases(rerun.state.parameters)
         with rerun.restored(parameters):
             out = self._transform(index, x)

@@ -4,6 +4,8 @@ gelu(x) = max(x, 0) - s Q(s)
 gelu'(x) = 1/2 + sign(x) (1/2 - Q(s) + s p(s))
 """
 
+from typing import Any
+
 import numpy as np
 
 from timm_foldnet.fast.cpu.memory import per_word
@@ -25,7 +27,7 @@ COARSE = (
 
 
 @inline
-def _polynomial(x: Vector, coefficients: Polynomial) -> Vector:
+def _polynomial(x: Any, coefficients: Polynomial) -> Vector:
     result = x * coefficients[0] + coefficients[1]
     for i in range(2, len(coefficients)):
         result = result * x + coefficients[i]

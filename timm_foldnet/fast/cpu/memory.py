@@ -61,8 +61,8 @@ def _pack(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
 def _repair(builder: ir.IRBuilder, first: ir.Value, first_half: int, second: ir.Value, second_half: int) -> ir.Value:
     """New pairs, from one half of each word of two paired registers."""
     order = [i for word in range(0, 2 * LANES, 2) for i in (word + first_half, 2 * LANES + word + second_half)]
-    halves = (builder.bitcast(register, HALVES) for register in (first, second))
-    return builder.bitcast(shuffle(builder, *halves, order), FLOATS)
+    halves = shuffle(builder, builder.bitcast(first, HALVES), builder.bitcast(second, HALVES), order)
+    return builder.bitcast(halves, FLOATS)
 
 
 @intrinsic
@@ -73,7 +73,7 @@ def per_word(typing: Context, array: types.Array) -> Typed:
 
 @intrinsic
 def load(typing: Context, array: types.Array, index: types.Integer) -> Typed:
-    return emitting(Vector(1, _paired(array)), (array, INDEX), lambda builder, *at: _load(builder, *at, 1))
+    return emitting(Vector(1, _paired(array)), (array, INDEX), lambda builder, base, i: _load(builder, base, i, 1))
 
 
 @intrinsic(prefer_literal=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from timm_foldnet.fast.cpu.work import NORM, PARAMETERS
 from timm_foldnet.fast.modules import FastLayer, FastStem
@@ -36,11 +36,7 @@ class Snapshot:
         # In the order of PARAMETERS, stage by stage.
         self.state = ModuleState([*chain.from_iterable(stages), *self.drop_paths])
         self.parameters = addresses(self.state.parameters)
-        norms = [norm for _, norm in stages]
-        rows = [
-            (n.running_mean.data_ptr(), n.running_var.data_ptr(), n.training, n.eps, n.momentum or 0) for n in norms
-        ]  # type: ignore[union-attr]
-        self.norms = np.array(rows, NORM)
+        self.norms = np.array([_describe(norm) for _, norm in stages], NORM)
 
         self.roots = model.stem, model.blocks
         self.watch = Watch([part for root in self.roots for part in root.modules()])
@@ -58,6 +54,12 @@ class Snapshot:
             if norm.momentum is None:  # a cumulative average
                 norms["momentum"][index] = 1 / int(norm.num_batches_tracked)  # type: ignore[arg-type]
         return norms
+
+
+def _describe(norm: nn.BatchNorm2d) -> tuple[int, int, bool, float, float]:
+    """As NORM."""
+    assert norm.running_mean is not None and norm.running_var is not None
+    return norm.running_mean.data_ptr(), norm.running_var.data_ptr(), norm.training, norm.eps, norm.momentum or 0
 
 
 def addresses(tensors: list[Tensor]) -> np.ndarray:
@@ -89,4 +91,5 @@ def take_snapshot(model: FoldNet) -> Snapshot | None:
     if len(set(parts)) < len(parts):  # a shared BatchNorm would count its batches at the wrong time
         return None
     patch_order = int(not stem.conv.weight.is_contiguous())
-    return Snapshot(model, stages, Architecture(in_channels, channels, patch_size, patch_order, *kernel_sizes, skips))
+    architecture = Architecture(in_channels, channels, patch_size, patch_order, kernel_sizes.pop(), skips)
+    return Snapshot(model, stages, architecture)
