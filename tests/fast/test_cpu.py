@@ -1,6 +1,8 @@
 """The CPU kernels against the plain model. Each precision, and each size of filter, takes seconds to compile."""
 
 import copy
+from itertools import accumulate
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from timm_foldnet import FoldNet, optimize
+from timm_foldnet.fast.cpu import buffers, function
 
 sizes = {
     "skips": wirings.map(lambda skips: skips[:4]),
@@ -155,6 +158,30 @@ def test_not_a_number_stays_in_its_image_and_its_call(bf16):
         model.zero_grad()
         model(images).sum().backward()
     assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@settings(max_examples=40)
+@given(**sizes, side=st.integers(4, 150), mode=st.sampled_from(["inference", "training", "checkpointing"]))
+def test_no_kernel_writes_outside_its_arrays(skips, dim, patch, shape, bf16, layout, side, mode):
+    """Each array gets a gap after it, which must stay zero."""
+    model, images = build(skips, dim, patch, (2, shape[1], side, shape[3]), layout)
+    optimize(model).train(mode != "inference").set_grad_checkpointing(mode == "checkpointing")
+    gap, padded_bytes, gaps = 2**16, buffers._padded_bytes, []
+
+    def carve(memory, shapes):
+        arrays, ends = buffers.carve(memory, shapes), accumulate(padded_bytes(s) + gap for s, _ in shapes.values())
+        gaps.extend(memory[end - gap : end] for end in ends)
+        return arrays
+
+    with (
+        mock.patch.object(buffers, "_padded_bytes", lambda s: padded_bytes(s) + gap),
+        mock.patch.object(function, "carve", carve),
+    ):
+        with torch.set_grad_enabled(mode != "inference"), torch.autocast("cpu", enabled=bf16):
+            features = model.forward_features(images.requires_grad_())
+        if mode != "inference":
+            features.square().sum().backward()
+    assert gaps and not any(found.any() for found in gaps)
 
 
 def test_passes_that_overlap_keep_their_own_activations():

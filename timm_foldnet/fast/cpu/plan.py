@@ -154,7 +154,7 @@ class Plan:
             "grad_patches": ((request.image_gradient * batch, patch_blocks, *plane), word),
             "padded": ((threads, rows + k + 1, _ceil(request.width, TILE) * TILE + k - 1, LANES), word),
             # With room for what a convolution's last tiles spill, and for packing weights.
-            "z": ((threads, 2, max((rows + 2) * request.width, k * k) + 4 * LANES, LANES), real),
+            "z": ((threads, 2, max((request.height + 2) * request.width, k * k) + 4 * LANES, LANES), real),
             "plane": ((training * threads, *plane), word),
             "strip": ((threads, blocks, strip // per_word + 1, LANES), word),
             "operand": ((threads, strip * widest // per_word, LANES), word),
