@@ -123,6 +123,8 @@ def test_classes_that_only_look_like_something_else(tmp_path, images, expected):
         ("lernen/cat/1.png lernen/dog/1.png probe/cat/1.png probe/dog/1.png", "both hold 'cat', 'dog'"),
         ("cat/1.png dog/1.png pets/cat/1.png pets/dog/1.png", "holds the classes 'cat', 'dog' again"),
         ("cat/1.png dog/1.png split/train/cat/1.png split/val/cat/1.png", "has split folders"),
+        ("tr/cat/1.png tr/dog/1.png te/cat/1.png", "both hold 'cat'"),
+        ("set/Training/a/1.png set/Training/b/1.png set/more/1.png papers/1.png", "has split folders"),
         ("images/cat/1.png images/dog/1.png masks/1.png", "the classes seem to be in"),
         ("train/cat/1.png training/cat/1.png", "both the train split"),
         ("train/cat/1.png train/dog/1.png val/cats/1.png val/dog/1.png", "'cat' only in train, and 'cats' only in val"),
@@ -181,6 +183,12 @@ def test_stray_files_do_not_take_the_place_of_class_folders(tmp_path):
     pq.write_table(pa.table({"embedding": [[0.5]]}), tmp_path / "features.parquet")
     pq.write_table(pa.table({"image": [png(9)], "label": ["owl"]}), tmp_path / "cat/train.parquet")
     assert found(tmp_path) == {"train": "0:cat 1:dog"}
+
+
+def test_a_table_under_an_unusual_name_is_pointed_out(tmp_path, capsys):
+    lay_out(tmp_path, "cat/1.png dog/1.png", {"mine.csv": "file,label\ncat/1.png,tabby\n"})
+    assert found(tmp_path) == {"train": "0:cat 1:dog"}
+    assert capsys.readouterr().err.count("To use mine.csv instead") == 1
 
 
 def test_unreadable_images_are_listed_and_left_out_and_sound_ones_checked_once(tmp_path, capsys, monkeypatch):

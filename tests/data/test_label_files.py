@@ -67,6 +67,8 @@ def test_json_lines_with_splits_and_an_unlabelled_test_split(read):
         ("file,colour,shape\na.png,red,round\n", "--target-key"),
         ("file,label,split\na.png,cat,later\n", "Write train, val or test"),
         ("", "no rows"),
+        ("file,label\na.png,cat\n".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+        (CLEAN + "x" * 400 + ",cat\n", "line 5: there is no image"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_named(read, content, cause):

@@ -75,6 +75,11 @@ LAYOUTS = {
         {"labels.csv": "1.png,tiger\n2.png,cat\n3.png,tiger cat\n4.png,sea lion\n"},
         {"train": "0:tiger 1:cat 2:tiger cat 3:sea lion"},
     ),
+    "a list under any name": (
+        FLAT,
+        {"all.txt": "1.png cat\n2.png dog\n3.png cat", "LICENSE.txt": "1.png Ann"},
+        UNSPLIT,
+    ),
     "shards": (
         "pets_images_part_1/1.png pets_images_part_1/2.png pets_images_part_2/3.png",
         {"pets_metadata.csv": "image_id,dx\n1,cat\n2,dog\n3,cat\n"},

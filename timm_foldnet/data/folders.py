@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from timm_foldnet.data.dataset import Dataset, ReadOptions, indices, ordered, split_name
+from timm_foldnet.data.dataset import Dataset, ReadOptions, indices, ordered
 from timm_foldnet.data.labels import join_splits, some, spelling
 from timm_foldnet.data.listing import (
     PathList,
@@ -169,25 +169,25 @@ def _splits_below_classes(children: list[Path]) -> dict[str, list[ClassFolder]]:
 
 def _check_are_classes(root: Path, children: list[Path]) -> None:
     """Refuse folders that may as well be splits in another language, versions of a dataset, or whole datasets."""
-    owners: dict[str, Path] = {}
+    owners: dict[str, tuple[Path, int]] = {}  # by a subfolder's name: a folder that has it, and how many that has
     for child in children:
         inner = [] if loose_image(child) else class_folders(child)
-        if any(split_name(folder.name) == "train" for folder in inner) and _holds_only_splits(child):
+        training = [folder for folder in inner if plain_split(folder.name) == "train"]
+        if training and (_holds_only_splits(child) or len(class_folders(training[0])) > 1):
             raise FoldNetError(f"{child} has split folders, and others beside it have none. Give it to --data")
-        if len(inner) < 2:
-            continue
-        shared = [folder.name for folder in inner if spelling(folder.name) in owners]
-        if len(shared) > 1:
-            raise FoldNetError(
-                f"{owners[spelling(shared[0])].name}/ and {child.name}/ in {root} both hold {some(shared)}. If they "
-                "are splits, rename them to train, val or test; if they are classes, move them into a new train/"
-            )
-        if is_generic(child.name):
+        if shared := [folder.name for folder in inner if spelling(folder.name) in owners]:
+            other, count = owners[spelling(shared[0])]
+            if len(shared) > 1 or min(count, len(inner)) == 1 < max(count, len(inner)):
+                raise FoldNetError(
+                    f"{other.name}/ and {child.name}/ in {root} both hold {some(shared)}. If they are splits, rename "
+                    "them to train, val or test; if they are classes, move them into a new train/"
+                )
+        if is_generic(child.name) and len(inner) > 1:
             raise FoldNetError(
                 f"{root} has {some([c.name for c in children])}, and the classes seem to be in {child}. "
                 "Give that folder to --data"
             )
-        owners.update({spelling(folder.name): child for folder in inner})
+        owners.update({spelling(folder.name): (child, len(inner)) for folder in inner})
 
 
 def read_class_folders(root: Path, layout: dict[str, list[ClassFolder]]) -> dict[str, Dataset]:

@@ -29,6 +29,10 @@ def _parse(path: str) -> tuple[list[str], str]:
     return parts, suffix
 
 
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113, since Path.is_file raises for a name that is too long
+
+
 class ImageFinder:
     """Finds the file below `root` whose path has the longest ending in common with a cell.
 
@@ -61,7 +65,7 @@ class ImageFinder:
         cell = cell.strip()
         path = cell.replace("\\", "/").removeprefix(self.paths.prefix.replace("\\", "/")).removeprefix("./")
         is_elsewhere = path.startswith(("/", "../")) or path[1:3] == ":/"
-        if is_elsewhere and (file := self.root / base / path).is_file():
+        if is_elsewhere and _is_file(file := self.root / base / path):
             path = os.path.normpath(file)
             if not path.startswith(self.paths.prefix):
                 return self._add_outside(file)
@@ -77,7 +81,7 @@ class ImageFinder:
             raise BadCell(f"{cell} could be {first} or {second}. Write its whole path")
         if found:
             return found[0]
-        if path and (file := self.root / base / path).is_file():  # hidden, or reached through a link
+        if path and _is_file(file := self.root / base / path):  # hidden, or reached through a link
             return self._add_outside(file)
         raise BadCell(f"there is no image {cell!r} in {self.root}. Correct or remove the row")
 

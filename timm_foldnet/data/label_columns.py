@@ -136,7 +136,8 @@ def label_candidates(table: Table, image_key: str | None, label_key: str | None)
         others = [i for i in others if any(row[i] for row in table.sample)]
     named = [i for i in others if keys[i] in _LABELS] or [i for i in others if keys[i] in _RARER_LABELS]
     useful = [i for i in others if keys[i] not in _BOOKKEEPING + _NOTES and not keys[i].startswith("unnamed")]
-    is_one_hot = len(useful) > 1 and len(named) != 1 and all(_is_binary(table, column) for column in useful)
+    may_be_one_hot = table.has_header and len(useful) > 1 and len(named) != 1
+    is_one_hot = may_be_one_hot and all(_is_binary(table, column) for column in useful)
     is_export = "annotationid" in keys or (is_one_hot and table.path.name == "_classes.csv")
     if label_key:
         labels, is_certain = chosen[:1], bool(chosen)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from timm_foldnet.data import folders
 from timm_foldnet.data.dataset import ReadOptions
 from timm_foldnet.data.formats import is_image_name
 from timm_foldnet.data.label_columns import label_candidates
-from timm_foldnet.data.label_tables import LIST_SUFFIXES, SUFFIXES, column_key, open_table
+from timm_foldnet.data.label_tables import SUFFIXES, column_key, open_table
 from timm_foldnet.data.listing import files_in, image_folders, subfolders
 from timm_foldnet.data.split_names import is_generic, mentioned_split, plain_split, plainness, words_of
 from timm_foldnet.errors import FoldNetError
@@ -19,7 +20,8 @@ LABEL_FOLDERS = ("annotations", "labels", "lists", "meta", "metadata", "splits")
 STANDARD_NAMES = {stem + suffix for stem in ("labels", "metadata") for suffix in (".csv", ".tsv", ".jsonl")}
 MAX_FILES = 30  # more in one folder are notes on single images
 _LABEL_WORDS = {"label", "labels", "metadata", "classes", "annotation", "annotations", "truth", "groundtruth", "gt"}
-_RESULT_WORDS = {"submission", "prediction", "predictions", "results"}
+# Such files may name every image too.
+_OTHER_WORDS = {"submission", "prediction", "predictions", "results", "license", "licence", "credits", "readme"}
 _CAPTIONS = ("text", "caption", "prompt", "description")
 
 
@@ -52,6 +54,16 @@ def find_label_files(root: Path, options: ReadOptions) -> list[LabelFile]:
     return [LabelFile(_best(found[split], root), split) for split in order if found[split]]
 
 
+def mention_unused_table(root: Path) -> None:
+    """For a folder that is read by its class folders, though a table in it lists images."""
+    for path in files_in(root, (".csv", ".tsv"))[:MAX_FILES]:
+        with suppress(FoldNetError), open_table(path) as table:
+            columns, is_certain = label_candidates(table, None, None)
+            if columns and (is_certain or columns.split is not None):
+                say(f"The classes are the folders' names. To use {path.name} instead, give it to --data")
+                return
+
+
 def _has_usual_name(path: Path) -> bool:
     return bool(mentioned_split(path.stem) or _LABEL_WORDS.intersection(words_of(path.stem)))
 
@@ -71,13 +83,10 @@ def _best(paths: list[Path], root: Path) -> Path:
 def _is_label_file(path: Path, split: str | None, root: Path, options: ReadOptions) -> bool:
     """A file takes the place of class folders only if its name and its columns both say that it holds labels."""
     suffix, is_usual = path.suffix.lower(), _has_usual_name(path)
-    if path.name == folders.TINY_IMAGENET_LABELS or _RESULT_WORDS.intersection(words_of(path.stem)):
-        return False
-    if suffix in LIST_SUFFIXES and not is_usual:  # a licence may name every image
+    if path.name == folders.TINY_IMAGENET_LABELS or _OTHER_WORDS.intersection(words_of(path.stem)):
         return False
     has_classes = _has_class_folders(root, split)
-    is_rival = has_classes and not is_usual and not options.label_key
-    if is_rival and suffix not in (".csv", ".tsv"):
+    if has_classes and not is_usual and not options.label_key:
         return False
     is_standard = path.name.lower() in STANDARD_NAMES and path.parent == root
     try:
@@ -93,12 +102,8 @@ def _is_label_file(path: Path, split: str | None, root: Path, options: ReadOptio
         only_captions = all(column_key(columns.names[column]) in _CAPTIONS for column in columns.labels)
         return not (has_classes and only_captions and not options.label_key and columns.split is None)
     names_images = any(is_image_name(row[columns.file]) for row in table.sample)
-    if not table.has_header and not names_images and not _is_named_as_split_list(path):
+    if not table.has_header and not (names_images and columns.labels) and not _is_named_as_split_list(path):
         return False  # the names of the classes, a log, or notes on one image
-    if is_rival:
-        if names_images and (is_certain or columns.split is not None):
-            say(f"The classes are the folders' names. To use {path.name} instead, give it to --data")
-        return False
     gives_only_splits = not columns.labels and (columns.split is not None or _is_named_as_split_list(path))
     gives_classes = is_certain and (names_images or split is not None)
     return not has_classes or gives_classes or gives_only_splits

@@ -147,6 +147,8 @@ def _starts_table(cells: list[str], header_words: set[str]) -> bool:
 def _from_lines(path: Path, lines: Iterator[str], header_words: set[str]) -> Table:
     """The separator is the first under which a line starts a table. With none, the lines are `path label`."""
     first = list(islice(lines, SAMPLE_ROWS))
+    if first and "\0" in first[0]:
+        raise ValueError("it is not text, or is UTF-16 with no byte order mark")
     for line in first:
         for separator in ",;\t|":
             if _starts_table(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []), header_words):

@@ -14,6 +14,7 @@ import numpy as np
 from timm_foldnet.data import archives, cifar, folders, hub, label_files, parquet, prepared
 from timm_foldnet.data.dataset import Dataset, ReadOptions, array_split, hold_out
 from timm_foldnet.data.known import with_known_facts
+from timm_foldnet.data.label_search import mention_unused_table
 from timm_foldnet.data.labels import some
 from timm_foldnet.data.listing import files_in, image_folders, is_clutter, loose_image, wrapped_folder
 from timm_foldnet.data.split_names import mentioned_split
@@ -86,6 +87,8 @@ def _open_path(path: Path, options: ReadOptions, may_unpack: bool = True) -> Dat
         if reader.recognises(path, options):
             if options.config and reader not in _WITH_CONFIGS:
                 raise FoldNetError(f"{path} has no configs. Leave out --data-config")
+            if reader is folders:
+                mention_unused_table(path)
             return reader.read(path, options)
     if may_unpack and (packed := _archives_at(path)):
         return archives.read(packed, partial(_open_path, options=options, may_unpack=False))

@@ -7,8 +7,8 @@ from timm_foldnet.data.dataset import split_name
 
 _OTHER_SPELLINGS = {
     **dict.fromkeys(("trainval", "trn"), "train"),
-    **dict.fromkeys(("dev", "eval", "evaluation", "validate", "validating", "holdout"), "val"),
-    "tests": "test",
+    **dict.fromkeys(("dev", "eval", "evaluation", "validate", "validating"), "val"),
+    **dict.fromkeys(("tests", "holdout"), "test"),
 }
 _GENERIC = "sets?|data|datasets?|splits?|images?|imgs?|pics|pictures|photos|files|folder|dir|jpe?g|png"
 
