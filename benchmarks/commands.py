@@ -11,15 +11,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import MODEL, ROOT, last_metrics, seconds, timed
+from benchmarks.harness import MODEL, ROOT, last_metrics, timed
 from timm_foldnet import optimize
 from timm_foldnet.data.sources import open_dataset
 from timm_foldnet.runtime import machine
-from timm_foldnet.training import hardware
+from timm_foldnet.training.batches import Batches
 from timm_foldnet.training.learner import Learner
-from timm_foldnet.training.options import Options
-from timm_foldnet.training.plan import make_plan
-from timm_foldnet.training.run import open_batches
+from timm_foldnet.training.options import TrainOptions
+from timm_foldnet.training.run import open_trainer
 
 TARGET = 85.0
 GOAL = 6  # timm's script is given this many times our wall time
@@ -78,24 +77,22 @@ def time_to_accuracy(data: str, work: Path, script: Path) -> dict[str, Any]:
 def data_share(data: str) -> list[dict[str, Any]]:
     """The time that the loop waits for a batch, as a share of the whole step, at each size of the schedule."""
     rows = []
-    for recipe, done in (("fast", 0.0), ("fast", 0.9), ("paper", 0.0)):
-        accelerator = hardware.start(hardware.choose_precision("auto"))
-        options = Options(MODEL, data, recipe, seed=0)
-        batches = open_batches(plan := make_plan(options, 1), options, accelerator)
-        learner = Learner(optimize(plan.model), plan.recipe, accelerator, seed=0, recomputes=False)
-        stream, waits, steps = batches.starting_at(int(done * batches.steps)), [], []
-        for step in range(30):
-            started = time.perf_counter()
-            batch = next(stream)
-            waits.append(time.perf_counter() - started)
-            learner.step(step, 0.1, iter([batch]))
-            steps.append(time.perf_counter() - started)
-        # Workers take processor time from the step without making it wait, so the step is also timed with no loader.
-        del stream
-        alone = statistics.mean(seconds(lambda: learner.step(0, 0.1, iter([batch]))) for _ in range(10))  # noqa: B023
-        whole = statistics.mean(steps[10:])
-        lost = whole - alone if plan.recipe.rand_augment else statistics.mean(waits[10:])
-        rows.append({"recipe": recipe, "side": batch[0].shape[-1], "step_ms": 1000 * whole, "share": lost / whole})
+    for name, done in (("fast", 0.0), ("fast", 0.9), ("paper", 0.0)):
+        with open_trainer(TrainOptions(MODEL, data, recipe=name), fresh=True) as trainer:
+            recipe = trainer.settings.recipe
+            learner = Learner(optimize(trainer.model), trainer.task, recipe, trainer.runtime)
+            stream = Batches(trainer.data.train, trainer.size, recipe, 0).starting_at(
+                int(done * trainer.settings.steps)
+            )
+            waits, steps = [], []
+            for step in range(30):
+                started = time.perf_counter()
+                batch = next(stream)
+                waits.append(time.perf_counter() - started)
+                learner.step(step, 0.1, iter([batch]))
+                steps.append(time.perf_counter() - started)
+        wait, whole = statistics.mean(waits[10:]), statistics.mean(steps[10:])
+        rows.append({"recipe": name, "side": batch.images.shape[-1], "step_ms": 1000 * whole, "share": wait / whole})
     return rows
 
 

@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import timm
 
 from benchmarks.harness import last_metrics, timed
 from timm_foldnet import grow
+from timm_foldnet.data.cache import Streamed
 from timm_foldnet.data.dataset import array_split
-from timm_foldnet.data.loading import Streamed
 from timm_foldnet.data.prepared import prepare
 from timm_foldnet.data.sources import open_dataset
-from timm_foldnet.training.evaluation import model_preprocessing
-from timm_foldnet.zoo import shelf
+from timm_foldnet.inference.trained import model_preprocessing
+from timm_foldnet.models import storage
 
 ORIGIN = "foldnet3_h128_n16.tin"
 # Training images, test images and batch. The task is CIFAR-10, which the origin has not seen.
@@ -22,7 +21,7 @@ CASES = {"foldnet3_h256_n32": (3200, 1000, 32), "foldnet3_h640_n60": (480, 300, 
 
 
 def measure(data: str, work: Path) -> list[dict[str, Any]]:
-    dataset, origin, rows = open_dataset(data), timm.create_model(ORIGIN, pretrained=True), []
+    dataset, origin, rows = open_dataset(data), storage.create(ORIGIN, pretrained=True), []
     preprocessing = model_preprocessing(origin, img_size=32)
     for name, (*counts, batch) in CASES.items():
         splits = {}
@@ -31,9 +30,10 @@ def measure(data: str, work: Path) -> list[dict[str, Any]]:
             chosen = np.random.default_rng(0).permutation(len(source.labels))[:count]
             splits[split] = array_split(Streamed(source, preprocessing)[chosen], source.labels[chosen])
         prepare(replace(dataset, splits=splits), preprocessing, work / name / "data")
-        shelf.save(grow(origin, name), work / name / "start", half=False)
+        storage.save_model(grow(origin, name), work / name / "start")
         for start, model in (("scratch", name), ("grown", work / name / "start")):
-            flags = f"--epochs 1 --batch-size {batch} --img-size 32 --start-scale 1 --opt adamw --optimize".split()
+            flags = f"--epochs 1 --batch-size {batch} --img-size 32 --start-scale 1 --opt adamw".split()
+            flags += ["--no-fit-head", "--no-calibrate", "--flip", "alternate", "--optimize"]
             timed(
                 ["train.py", "--model", model, "--data", work / name / "data", "--output", work / name / start, *flags]
             )

@@ -16,7 +16,8 @@ import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
-from timm_foldnet.data.images import Preprocessing, read_image
+from timm_foldnet.data.images import read_image
+from timm_foldnet.data.preprocessing import Preprocessing
 from timm_foldnet.data.sources import open_dataset
 from timm_foldnet.runtime.machine import processor
 from timm_foldnet.tables import markdown_table

@@ -4,7 +4,19 @@ import networkx as nx
 import pytest
 from support import ROOT
 
-LEVELS = [{"graph"}, {"models"}, {"fast"}, {"data"}, {"runtime"}, {"training"}, {"deploy", "studies", "zoo"}, {"cli"}]
+LEVELS = [
+    {"graph"},
+    {"models"},
+    {"fast"},
+    {"data"},
+    {"runtime"},
+    {"run_folder"},
+    {"inference"},
+    {"training"},
+    {"studies", "zoo"},
+    {"api"},
+    {"cli"},
+]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The exception that commands show as one line instead of a traceback."""
+"""The exceptions that commands show as one line instead of a traceback."""
 
 
 class FoldNetError(RuntimeError):
@@ -7,6 +7,14 @@ class FoldNetError(RuntimeError):
 
 class Diverged(FoldNetError):
     """Training reached values that are not finite."""
+
+
+class Interrupted(BaseException):
+    """A signal stopped the work, which was saved first. Like KeyboardInterrupt, it is no Exception."""
+
+    def __init__(self, signal: int, message: str) -> None:
+        super().__init__(message)
+        self.signal = signal
 
 
 def brief(error: BaseException) -> str:

@@ -41,6 +41,24 @@ def check_free(folder: Path, marker: str | None = None) -> None:
         raise FoldNetError(f"{folder} holds other files, such as {min(found)}. Choose another --output")
 
 
+@contextmanager
+def claimed(folder: Path, marker: str, wait: bool = False) -> Iterator[None]:
+    """Hold an output folder, so that no other process writes to it. It must be new, empty, or have the `marker`."""
+    from filelock import FileLock, Timeout
+
+    check_free(folder, marker)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock", blocking=wait)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise FoldNetError(f"another run is using {folder}. Wait for it, or choose another --output") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     try:
         with replacing(path) as partial:
@@ -50,7 +68,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode())
+    write_bytes(path, (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace"))
 
 
 def read_json(path: Path, version: int | None = None) -> dict[str, Any]:

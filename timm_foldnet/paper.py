@@ -1,14 +1,36 @@
 """The FoldNet paper's experiments and its figures for them."""
 
-TABLE_1_WIDTHS = (64, 256)
+from dataclasses import dataclass, field
+
 TABLE_1_DEPTHS = {
     1: (16, 24, 32, 40, 48),
     2: (16, 24, 32, 40, 48),
     3: (16, 18, 24, 26, 32, 34, 48),
     4: (15, 21, 27, 33, 39, 45, 48),
 }
-TABLE_2_EPOCHS = 100
 MIXUP = 1.0  # The paper does not give alpha. This is the value that Mixup's authors use for small images.
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A grid of models, all trained by the paper's recipe."""
+
+    data: str
+    shapes: list[tuple[int, int]]  # pairs of folding length and depth
+    widths: tuple[int, ...]
+    seeds: int = 1
+    mixups: tuple[float | None, ...] = (None,)
+    overrides: dict[str, int] = field(default_factory=dict)  # of the recipe
+
+    def architectures(self) -> list[str]:
+        return [f"foldnet{fold}_h{width}_n{depth}" for width in self.widths for fold, depth in self.shapes]
+
+
+EXPERIMENTS = {
+    "table1": Experiment("cifar10", [(d, n) for d, depths in TABLE_1_DEPTHS.items() for n in depths], (64, 256), 3),
+    "figure9": Experiment("tiny-imagenet", [(d, 32) for d in TABLE_1_DEPTHS], (256,)),
+    "table2": Experiment("tiny-imagenet", [(d, 60) for d in TABLE_1_DEPTHS], (640,), 1, (0.0, MIXUP), {"epochs": 100}),
+}
 
 # Top-1 on lossless images, as the mean over runs of the best epoch, by architecture and whether Mixup was on.
 CIFAR10_TOP1 = {

@@ -2,10 +2,13 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TextIO, TypeVar
 
 T = TypeVar("T")
+_SILENCED = ContextVar("silenced", default=False)
 # Control characters, line separators, marks that reverse the direction of text, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -28,14 +31,30 @@ def printable(text: object, stream: TextIO | None = None) -> str:
     return escaped(str(text)).encode(encoding, "backslashreplace").decode(encoding)
 
 
+@contextmanager
+def silenced(silence: bool = True) -> Iterator[None]:
+    """Within this block, and in this thread, nothing is said and no bar is drawn."""
+    token = _SILENCED.set(silence or _SILENCED.get())
+    try:
+        yield
+    finally:
+        _SILENCED.reset(token)
+
+
+def is_silenced() -> bool:
+    return _SILENCED.get()
+
+
 def say(message: str) -> None:
+    if is_silenced():
+        return
     lines = [printable(line, sys.stderr) for line in message.split("\n")]
     print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
 def tracked(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """`items`, with a progress bar if a terminal is watching."""
-    if not sys.stderr.isatty():
+    if is_silenced() or not sys.stderr.isatty():
         return items
     from rich.console import Console
     from rich.progress import track

@@ -4,7 +4,7 @@ import io
 
 from PIL import Image
 
-from timm_foldnet.data.images import Preprocessing
+from timm_foldnet.data.preprocessing import Preprocessing
 from timm_foldnet.data.sources import open_dataset
 
 SMALL = Preprocessing((3, 8, 8), "bicubic", 1.0, "center", (0.5,) * 3, (0.5,) * 3)

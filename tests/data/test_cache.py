@@ -8,8 +8,7 @@ import pytest
 from data.made_files import SMALL, lay_out, put, summary
 
 from timm_foldnet.data import cache_store
-from timm_foldnet.data.cache import cached_array, load_pixels
-from timm_foldnet.data.loading import Streamed
+from timm_foldnet.data.cache import Streamed, cached_array, load_pixels
 from timm_foldnet.data.sources import open_dataset
 
 

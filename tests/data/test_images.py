@@ -15,7 +15,8 @@ from timm.data import create_transform
 
 from timm_foldnet import FoldNetError
 from timm_foldnet.data import augment
-from timm_foldnet.data.images import Preprocessing, read_image, to_rgb
+from timm_foldnet.data.images import read_image, to_rgb
+from timm_foldnet.data.preprocessing import Preprocessing
 
 PHOTO = Image.fromarray(load_sample_image("china.jpg")).resize((60, 40))
 GREY = PHOTO.convert("L")

@@ -7,15 +7,16 @@ from support import unsettle
 from timm.models._hub import save_for_hf
 
 from timm_foldnet import FoldNetError
+from timm_foldnet.inference.trained import describe_inputs, model_preprocessing
 from timm_foldnet.models import storage
-from timm_foldnet.training.evaluation import model_preprocessing
 
 
 @pytest.fixture
 def saved(tmp_path):
     model = unsettle(timm.create_model("foldnet2_h64_n16", fold=5, dim=8, depth=18, num_classes=3)).eval()
     model.to(memory_format=torch.channels_last)
-    storage.save_model(model, tmp_path, ["a", "b", "ç"], model_preprocessing(model))
+    describe_inputs(model, ["a", "b", "ç"], model_preprocessing(model))
+    storage.save_model(model, tmp_path)
     return model, tmp_path
 
 

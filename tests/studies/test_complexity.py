@@ -23,7 +23,7 @@ from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity import ambiguity, orders, pilot, trials
 from timm_foldnet.studies.complexity.design import Design, presets
 from timm_foldnet.studies.complexity.networks import Network, matched, parse_series
-from timm_foldnet.training import hardware, options
+from timm_foldnet.training import jobs
 
 SMALL = shlex.split(
     "study complexity --data digits --img-size 8 --classes 2 10 --fixed --repeats 1 --min-steps 30 --epochs 2 -b 16 "
@@ -162,7 +162,7 @@ def test_the_papers_preset_plans_on_long_tailed_classes(tmp_path):
     data, design = Dataset("x", list(map(str, range(len(sizes)))), {"train": split}), presets()["paper"][1]
     design, aside = replace(design, compared=(), series=[design.series[0][:1]]), trials.set_aside(design, data)
     order = trials.class_orders(design, without(data, aside), tmp_path)
-    planned = trials.Study(trials.settled(design, order), options.Options(dataset=data), order, aside).trials()
+    planned = trials.Study(trials.settled(design, order), jobs.SharedData(data), order, aside).trials()
     assert [t.facts["images"] for t in planned if t.facts["classes"] == 3761] == [3761 * 400, 100_000] * 5
 
 
@@ -179,7 +179,9 @@ def test_a_study_opens_its_data_once_and_takes_the_named_column(cli, refused, di
     flags = *SMALL, *ONE, "--data", data, "--classes", 2, 3, "--output", tmp_path / "study"
     assert "--target-key" in refused(*flags)
     opened = []
-    monkeypatch.setattr(options, "open_dataset", lambda *source: opened.append(source) or open_dataset(*source))
+    monkeypatch.setattr(
+        "timm_foldnet.data.in_memory.open_dataset", lambda *source: opened.append(source) or open_dataset(*source)
+    )
     assert "2 finished" in cli(*flags, "--target-key", "digit")[1] and len(opened) == 1
 
 
@@ -193,7 +195,7 @@ def test_references_are_measured_on_training_images_and_end_the_order(cli, refus
     assert cli("train", *TINY, "--epochs", 1, "--batch-size", 64, "--output", tmp_path / "weak")[0] == 0
     data = open_dataset("digits")
     data = replace(data, splits={"train": data.splits["train"]})
-    matrix = ambiguity.confusion(data, [str(tmp_path / "weak")] * 2, 30, tmp_path, hardware.start("float32")).toarray()
+    matrix = ambiguity.confusion(data, [str(tmp_path / "weak")] * 2, 30, tmp_path).toarray()
     assert matrix.sum(1) == pytest.approx(np.ones(10)) and 2 < matrix.trace() < 10
     flags = *SMALL, *ONE, "--references", tmp_path / "weak", "--output", tmp_path / "study"
     assert "classes stay within an ambiguity of 0.01" in refused(*flags, "--max-ambiguity", 0.01)

@@ -17,12 +17,16 @@ from timm_foldnet.studies.complexity.orders import Regime
 
 SERIES, FIXED_TOTAL = parse_series("net:width=4,1,16"), Regime(100)  # a series need not be in order of size
 
+from timm_foldnet.data.dataset import Dataset
+
+DATA = Dataset("x", [], {}, mirror=False)
+
 
 def invented(folder, top1, series=SERIES, diverged=(), scored=10**5):
     """`top1` takes the logarithms of the parameters and of the classes. A model has as many parameters as its width."""
     design = Design(series=[series], steps=(2, 4, 16), regimes=(Regime(), FIXED_TOTAL))
     grid = asdict(design) | {"facts": {n.key: {"parameters": n.kwargs["width"], "incoherence": 0} for n in series}}
-    store.claim(folder, "complexity", {"name": "x", "digest": ""}, {key: grid.pop(key) for key in FIXED}, grid)
+    store.claim(folder, "complexity", DATA, {key: grid.pop(key) for key in FIXED}, grid)
     for point in design.points():
         score = top1(math.log2(point.network.kwargs["width"]), math.log2(point.classes)) + 5 * point.repeat
         noise = np.random.default_rng(list(point.setting.encode())).normal(0, 0.001) * (point.repeat - 1)

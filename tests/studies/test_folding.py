@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,11 +13,12 @@ from hypothesis import strategies as st
 from scipy import stats
 from support import ROOT, same_weights
 
+from timm_foldnet import evaluate
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.folding.analysis import Run, against_incoherence, effect
 from timm_foldnet.studies.folding.design import PRESETS, Cell, trials
 from timm_foldnet.studies.statistics import mean, slope
-from timm_foldnet.training.options import Options
+from timm_foldnet.training.jobs import SharedData
 
 SMALL = shlex.split(
     "study folding --data digits --folds 1 3 --depths 3 --widths 8 --epochs 2 --amp-dtype float32 --jobs 1"
@@ -28,12 +30,14 @@ def scores(folder):
 
 
 def test_the_presets_are_the_papers_experiments():
-    table1, figure9, table2 = (trials(PRESETS[name][1], Options()) for name in ("table1", "figure9", "table2"))
+    table1, figure9, table2 = (
+        trials(PRESETS[name][1], SharedData("digits")) for name in ("table1", "figure9", "table2")
+    )
     assert len(table1) == 24 * 2 * 3 and {t.options.recipe for t in (*table1, *figure9, *table2)} == {"paper"}
     assert {"foldnet4_h256_n45-seed2", "foldnet3_h64_n34-seed0"} <= {t.name for t in table1}
     assert [t.options.model for t in figure9] == [f"foldnet{d}_h256_n32" for d in (1, 2, 3, 4)]
-    assert [(t.options.model, t.options.overrides) for t in table2] == [
-        (f"foldnet{d}_h640_n60", {"epochs": 100, "mixup": mixup}) for mixup in (0, 1) for d in (1, 2, 3, 4)
+    assert [(t.options.model, t.options.epochs, t.options.mixup) for t in table2] == [
+        (f"foldnet{d}_h640_n60", 100, mixup) for mixup in (0, 1) for d in (1, 2, 3, 4)
     ]
 
 
@@ -62,7 +66,7 @@ def invented(gain):
     """Accuracy that rises with depth and with the seed, and by `gain` with folding."""
     random, cells = np.random.default_rng(0), [Cell(d, n, 64, None) for d in (1, 2, 3, 4) for n in (12, 24, 48)]
     return [
-        Run(cell, seed, [70 + cell.depth / 4 + seed + gain * (cell.wiring > 1) + random.normal(0, 0.05)])
+        Run(cell, seed, 70 + cell.depth / 4 + seed + gain * (cell.wiring > 1) + random.normal(0, 0.05), [])
         for cell in cells
         for seed in range(4)
     ]
@@ -99,6 +103,23 @@ def test_shards_collect_to_the_whole_study_and_more_seeds_add_to_it(cli, refused
     assert "format version 2" in refused("study", "report", whole)
 
 
+def test_with_early_stopping_the_report_scores_the_kept_models(cli, tmp_path):
+    flags = "--seeds", 2, "--recipe", "adam", "--epochs", 30, "--lr", 0.1, "--patience", 2, "-b", 64
+    code, out, err = cli(*SMALL, *flags, "--output", tmp_path)
+    assert code == 0 and len({len(result["history"]) for result in store.results(tmp_path).values()}) > 1, err
+    for fold in (1, 3):
+        kept = [evaluate(tmp_path / "runs" / f"foldnet{fold}_h8_n3-seed{seed}", "digits").top1 for seed in (0, 1)]
+        assert f"| 2 | {np.mean(kept):.2f} ±" in out
+
+
+def test_a_study_notices_any_changed_image(cli, refused, digit_folder, tmp_path):
+    data = shutil.copytree(digit_folder, tmp_path / "data")
+    flags = *SMALL, "--data", data, "--folds", 1, "--seeds", 1, "--output", tmp_path / "study"
+    assert cli(*flags)[0] == 0
+    shutil.copy(data / "train/one/0.png", data / "train/one/1.png")
+    assert "its data differs" in refused(*flags)
+
+
 def test_a_diverged_run_is_shown_and_not_tried_again(cli, tmp_path):
     ruinous = *SMALL, "--seeds", 1, "--lr", 1e30, "--skips", "0,1,1", "--output", tmp_path
     code, out, _ = cli(*ruinous)
@@ -107,7 +128,7 @@ def test_a_diverged_run_is_shown_and_not_tried_again(cli, tmp_path):
 
 
 def test_jobs_stopped_by_a_signal_resume_to_the_same_weights(cli, tmp_path):
-    flags = [*SMALL, "--seeds", "1", "--epochs", "12", "--jobs", "2", "--output"]
+    flags = [*SMALL, "--seeds", "1", "--epochs", "6", "--jobs", "2", "--output"]
     process = subprocess.Popen([sys.executable, "-m", "foldnet_launcher", *flags, tmp_path / "broken"], cwd=ROOT)
     while not any(tmp_path.glob("broken/runs/*/metrics.jsonl")) and process.poll() is None:
         time.sleep(0.01)

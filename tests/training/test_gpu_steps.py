@@ -1,22 +1,36 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from support import distance, metrics
 
 from timm_foldnet import FoldNet, optimize
+from timm_foldnet.runtime.context import open_runtime
+from timm_foldnet.training.batches import Batch
+from timm_foldnet.training.learner import Learner
+from timm_foldnet.training.recipes import FAST
+from timm_foldnet.training.task import Classification
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
-def test_a_step_never_waits_for_the_device():
-    from timm_foldnet.training import hardware
-    from timm_foldnet.training.learner import Learner
-    from timm_foldnet.training.recipes import FAST
+@pytest.fixture
+def learner_for():
+    with open_runtime(amp_dtype="bfloat16") as runtime:
+        task = Classification(np.arange(10), 10, FAST, runtime.device)
+        yield lambda model: Learner(model, task, FAST, runtime)
+
+
+def batch(side):
+    return Batch(torch.randn(16, 3, side, side, device="cuda"), torch.randint(10, (16,), device="cuda"), 0.2)
+
+
+def test_a_step_never_waits_for_the_device(learner_for):
 
     model = optimize(FoldNet(3, 64, 60, num_classes=10).cuda())
-    learner = Learner(model, FAST, hardware.start("bfloat16"), seed=0, recomputes=False)
-    batches = iter([(torch.randn(16, 3, 32, 32, device="cuda"), torch.full((16, 10), 0.1, device="cuda"))] * 2)
+    learner = learner_for(model)
+    batches = iter([batch(32)] * 2)
     learner.step(0, 0.1, batches)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -26,19 +40,16 @@ def test_a_step_never_waits_for_the_device():
     assert sums.isfinite().all()
 
 
-def test_replayed_steps_equal_launched_ones_as_the_images_grow():
-    from timm_foldnet.training import hardware
-    from timm_foldnet.training.learner import Learner
-    from timm_foldnet.training.recipes import FAST
+def test_replayed_steps_equal_launched_ones_as_the_images_grow(learner_for):
 
     torch.manual_seed(0)
-    start, accelerator = FoldNet(3, 64, 4, num_classes=10, drop_rate=0.2).cuda(), hardware.start("bfloat16")
-    batches = [(torch.randn(16, 3, n, n).cuda(), torch.rand(16, 10).softmax(1).cuda()) for n in (16, 16, 16, 24, 24)]
-    replayed, launched = (Learner(optimize(copy.deepcopy(start)), FAST, accelerator, 0, False) for _ in range(2))
+    start = FoldNet(3, 64, 4, num_classes=10, drop_rate=0.2).cuda()
+    batches = [batch(n) for n in (16, 16, 16, 24, 24)]
+    replayed, launched = (learner_for(optimize(copy.deepcopy(start))) for _ in range(2))
     assert replayed.replay
     launched.replay = None
-    for step, batch in enumerate(batches):
-        assert distance(*(learner.step(step, 0.3, iter([batch])) for learner in (replayed, launched))) < 1e-3
+    for step, one in enumerate(batches):
+        assert distance(*(learner.step(step, 0.3, iter([one])) for learner in (replayed, launched))) < 1e-3
     for name, value in launched.model.state_dict().items():
         assert distance(replayed.model.state_dict()[name], value) <= 0.1 * distance(start.state_dict()[name], value)
 

@@ -14,7 +14,8 @@ import pytest
 from support import ROOT, TINY, command_process, free_port, metrics, same_weights, two_ranks
 
 from timm_foldnet.models import storage
-from timm_foldnet.training import run_folder
+from timm_foldnet.run_folder import folder as run_folder
+from timm_foldnet.run_folder.checkpoint import read_checkpoint
 
 # Forks of a server that has imported everything start in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -42,9 +43,9 @@ def start(command, folder, wait=True):
     return process
 
 
-def test_twenty_kills_and_both_signals_lose_nothing(cli, command, tmp_path):
+def test_twenty_kills_and_three_signals_lose_nothing(cli, command, tmp_path):
     folder, moments, step = tmp_path / "broken", random.Random(0), 0
-    endings = [(signal.SIGKILL, -9)] * 20 + [(signal.SIGTERM, 143), (signal.SIGINT, 130)]
+    endings = [(signal.SIGKILL, -9)] * 20 + [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGHUP, 129)]
     for attempt, (number, code) in enumerate(endings):
         process = start(command, folder)
         if attempt % 2:
@@ -54,7 +55,7 @@ def test_twenty_kills_and_both_signals_lose_nothing(cli, command, tmp_path):
         os.kill(process.pid, number)
         process.join(60)
         assert process.exitcode == code
-        assert step < (step := run_folder.read_checkpoint(folder)[1].step) < 200
+        assert step < (step := read_checkpoint(folder / run_folder.CHECKPOINT)[1].step) < 200
     assert storage.create(str(folder), True).num_classes == 3
     for name in ("broken", "whole"):
         assert cli(*command, "--checkpoint-interval", "1h", "--output", tmp_path / name)[0] == 0
@@ -75,7 +76,7 @@ def test_two_runs_can_build_one_cache_at_once(command, tmp_path, monkeypatch):
     monkeypatch.setenv("FOLDNET_CACHE", str(tmp_path / "cache"))
     processes = [start([*command, "--epochs", 1, "--img-size", 48], tmp_path / name, wait=False) for name in "ab"]
     assert [process.join(120) or process.exitcode for process in processes] == [0, 0]
-    assert same_weights(tmp_path / "a", tmp_path / "b") and len(list(tmp_path.glob("cache/*.npy"))) == 2
+    assert same_weights(tmp_path / "a", tmp_path / "b") and len(list(tmp_path.glob("cache/*.npy"))) == 4  # pixels, ids
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -84,7 +85,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(cli, refused, command, tmp_path):
     assert cli(*command)[0] == 0
     (tmp_path / f".{run_folder.CHECKPOINT}.partial").symlink_to("/dev/full")
     assert "No space left" in refused(*command)
-    assert run_folder.read_checkpoint(tmp_path)[1].step == 1
+    assert read_checkpoint(tmp_path / run_folder.CHECKPOINT)[1].step == 1
     assert "Saved at step 2" in cli(*command)[1]
 
 

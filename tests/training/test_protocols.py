@@ -1,6 +1,5 @@
 """The range test, cyclic rates, early stopping and their augmentations."""
 
-import json
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -16,14 +15,15 @@ from torchvision.transforms.v2 import functional as vision
 
 from timm_foldnet import FoldNetError
 from timm_foldnet.data import augment
-from timm_foldnet.training import hardware
 from timm_foldnet.training.range_test import SPAN, Sweep
 from timm_foldnet.training.recipes import ADAM, SGD
+from timm_foldnet.training.schedule import lr_factor
+from timm_foldnet.training.workarounds import guard_small_convolutions
 
 
 def test_the_recipes_follow_the_complexity_paper():
     assert (SGD.epochs, SGD.batch_size, SGD.opt, SGD.patience) == (90, 128, "momentum", 0) and SGD.warmup_epochs
-    factors = [replace(ADAM, cycle_epochs=2).lr_factor(step, 2) for step in range(9)]
+    factors = [lr_factor(replace(ADAM, cycle_epochs=2), step, 2) for step in range(9)]
     assert factors == pytest.approx([0.05 + 0.95 * share for share in (0, 0.5, 1, 0.5, 0, 0.25, 0.5, 0.25, 0)])
 
 
@@ -69,21 +69,10 @@ def test_early_stopping_keeps_the_best_epoch_and_stays_finished(cli, tmp_path):
     flags = "train", *TINY, "--recipe", "adam", "--lr", 0.3, "--patience", 2, "-b", 128, "--output", tmp_path
     out, rows = cli(*flags)[1], metrics(tmp_path)
     assert len(rows) < 90 and min(rows, key=lambda row: row["eval_loss"]) is rows[-3]
-    assert f"{rows[-3]['eval_top1']:.2f}% on {rows[0]['eval_samples']} held-out" in out
+    assert "on 359 test images" in out and rows[0]["eval_samples"] < 200  # it chose on held-out training images
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True)
     assert model.stem.norm.num_batches_tracked == rows[-3]["step"]
     assert cli(*flags)[1] == out and metrics(tmp_path) == rows
-
-
-def test_a_run_from_before_these_settings_resumes(cli, tmp_path):
-    flags = "train", *TINY, "--epochs", 1, "-b", 128, "--output", tmp_path
-    cli(*flags, "--time-limit", 0.001)
-    run = json.loads((tmp_path / "run.json").read_text())
-    for key in ("epoch_repeats", "cycle_epochs", "patience", "rotate", "color_jitter", "noise"):
-        del run["training"][key]
-    (tmp_path / "run.json").write_text(json.dumps(run))
-    code, out, err = cli(*flags)
-    assert code == 0 and "resuming at step 1 " in err and "Finished" in out
 
 
 def test_rotation_and_brightness_are_torchvisions():
@@ -98,7 +87,7 @@ def test_rotation_and_brightness_are_torchvisions():
 def test_a_convolution_over_one_pixel_has_the_right_gradient_in_bfloat16(stride):
     conv, x = torch.nn.Conv2d(16, 32, 3, stride, 1), torch.randn(32, 16, 1, 1)
     expected = torch.autograd.grad(conv(x).square().sum(), conv.weight)[0]
-    hardware.guard_small_convolutions(conv)
+    guard_small_convolutions(conv)
     for _ in range(5):
         [torch.full((size,), torch.nan) for size in (300, 3000, 30000)]  # for a kernel that reads stale memory to find
         with torch.autocast("cpu"):

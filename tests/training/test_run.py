@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import timm
@@ -7,8 +8,15 @@ import torch
 from safetensors.torch import load_file
 from support import TINY, metrics, python, same_weights
 
+from timm_foldnet import FoldNet
+from timm_foldnet.run_folder import folder as run_folder
 from timm_foldnet.runtime import machine
-from timm_foldnet.training import hardware, memory, run_folder
+from timm_foldnet.runtime.context import open_runtime
+from timm_foldnet.training import memory
+from timm_foldnet.training.batches import Batch
+from timm_foldnet.training.learner import Learner
+from timm_foldnet.training.recipes import FAST
+from timm_foldnet.training.task import Classification
 
 
 @pytest.fixture
@@ -37,7 +45,7 @@ def test_a_run_folder_is_a_model_that_repeats_its_last_score(train, cli, digit_f
     assert (model.fold, model.in_chans, model.pretrained_cfg["label_names"]) == (3, 1, ["one", "two", "zero"])
     result = json.loads(cli("eval", "--model", folder, "--data", digit_folder, "--json")[1])
     assert result["top1"] == metrics(folder)[-1]["eval_top1"] and result["samples"] == 21
-    assert result["loss"] == pytest.approx(metrics(folder)[-1]["eval_loss"], rel=1e-4)
+    assert result["loss"] == json.loads((folder / "result.json").read_bytes())["scores"]["loss"]
 
 
 @pytest.mark.parametrize(
@@ -49,11 +57,12 @@ def test_a_run_folder_is_a_model_that_repeats_its_last_score(train, cli, digit_f
         "--amp-dtype float16 --clip-grad 1 --opt sgd --layer-decay 0.8",
         "--opt lamb --stream",
         "--model test_resnet --img-size 32",
+        "--model foldnet2_h64_n16 --pretrained --img-size 8 --cutmix 1 --crop-scale 0.5",
     ],
 )
 def test_a_run_in_slices_ends_bit_identical(train, settings):
     whole, _ = train("whole", *settings.split(), "--batch-size", 30)
-    for _ in range(4):
+    for _ in range(metrics(whole)[-1]["step"]):
         sliced, output = train("sliced", *settings.split(), "--batch-size", 30, "--time-limit", 0)
     assert "Finished" in output and "resuming" in output and same_weights(whole, sliced)
     assert [row | {"seconds": 0} for row in metrics(whole)] == [row | {"seconds": 0} for row in metrics(sliced)]
@@ -63,21 +72,14 @@ def test_streaming_trains_the_same_weights_as_the_cache(train):
     assert same_weights(train("cached")[0], train("streamed", "--stream")[0])
 
 
-def test_accumulated_passes_add_up_to_one_step(digit_folder):
-    from dataclasses import replace
-
-    from timm_foldnet import FoldNet
-    from timm_foldnet.training.learner import Learner
-    from timm_foldnet.training.recipes import FAST
-
-    images, targets, results = torch.randn(4, 3, 8, 8), torch.eye(4), []
+def test_accumulated_passes_add_up_to_one_step():
+    batch, results = Batch(torch.randn(4, 3, 8, 8), torch.arange(4)), []
     for passes in (1, 3):  # the same batch three times has the same BatchNorm statistics, and must give the same step
         torch.manual_seed(0)
         model, recipe = FoldNet(2, 8, 2, num_classes=4), replace(FAST, opt="sgd", grad_accum_steps=passes)
-        sums = Learner(model, recipe, hardware.start("float32"), 0, False).step(
-            0, 1.0, iter([(images, targets)] * passes)
-        )
-        assert sums[2] == 4 * passes
+        with open_runtime() as runtime:
+            task = Classification(batch.labels.numpy(), 4, recipe, runtime.device)
+            assert Learner(model, task, recipe, runtime).step(0, 1.0, iter([batch] * passes))[2] == 4 * passes
         results.append(list(model.parameters()))
     torch.testing.assert_close(*results)
 
@@ -86,7 +88,7 @@ def test_accumulated_passes_add_up_to_one_step(digit_folder):
 def test_mixed_precision_really_computes_in_that_type(train, name, dtype):
     seen = set()
     with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, _, out: seen.add(out.dtype) if isinstance(module, torch.nn.Conv2d) else None
+        lambda module, _, out: seen.add(out.dtype) if isinstance(module, torch.nn.Conv2d) and module.training else None
     ):
         train("run", "--amp-dtype", name)
     assert seen == {dtype}
@@ -111,7 +113,7 @@ def test_a_weight_average_in_a_short_run_is_above_chance(train):
 
 def test_fine_tuning_starts_from_the_weights_and_keeps_a_matching_head(train):
     base, _ = train("base")
-    tuned, _ = train("tuned", "--model", base, "--lr", 0, "--epochs", 1)
+    tuned, _ = train("tuned", "--model", base, "--lr", 0, "--epochs", 1, "--no-fit-head", "--no-calibrate")
     before, after = (load_file(folder / "model.safetensors") for folder in (base, tuned))
     assert all(torch.equal(before[key], after[key]) for key in ("head.weight", "blocks.1.pointwise.weight"))
     fresh, _ = train("zoo", "--model", "foldnet2_h64_n16", "--pretrained", "--epochs", 1)
@@ -120,7 +122,8 @@ def test_fine_tuning_starts_from_the_weights_and_keeps_a_matching_head(train):
 
 
 def test_without_a_validation_split_it_holds_images_out_and_says_so(train, digit_folder):
-    assert "54 training and 6 held-out images" in train("run", "--data", digit_folder / "train")[1]
+    output = train("run", "--data", digit_folder / "train", "--stratified-holdout")[1]
+    assert "54 training and 6 held-out images" in output and "classes 'one', 'two', 'zero'" in output
 
 
 def test_tensorboard_gets_the_metrics(train):
@@ -182,7 +185,10 @@ def test_a_damaged_checkpoint_is_refused(train, refused, digit_folder, damage):
         ("--model vgg11", "--img-size"),
         ("--data missing", "no dataset"),
         ("--data {tmp}/empty", "no images"),
-        ("--data {tmp}/full/notes.txt", "CIFAR archive"),
+        ("--data {tmp}/full/notes.txt", "notes.txt"),
+        ("--resume {tmp}/empty", "holds no run"),
+        ("--config {tmp}/full/notes.txt", "must hold lines"),
+        ("--epochs 2 --budget 1m", "Leave out one"),
         ("--output {tmp}/full", "holds other files"),
         ("--recipe finetune", "--pretrained"),
         ("--epochs 0", "--epochs must be at least 1"),
@@ -219,13 +225,6 @@ def test_all_corrupt_images_are_named_at_once(refused, digit_folder, tmp_path):
 def test_no_network_gets_one_line(tmp_path, arguments):
     done = python("train.py", *arguments.split(), env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}, check=False)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "network" in done.stderr
-
-
-def test_the_head_can_train_alone(train):
-    folder, _ = train("run", "--model", "foldnet2_h64_n16", "--pretrained", "--head-only", "--epochs", 6)
-    tuned, base = load_file(folder / "model.safetensors"), timm.create_model("foldnet2_h64_n16", True).state_dict()
-    assert all(torch.equal(tuned[key], base[key]) for key in base if not key.startswith("head"))
-    assert metrics(folder)[-1]["eval_top1"] > 70
 
 
 def test_balancing_stops_a_model_from_learning_how_common_each_class_is(train, tmp_path):

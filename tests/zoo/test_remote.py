@@ -148,6 +148,20 @@ def test_a_changed_file_is_refused_in_both_directions(pushed, zoo, refused, tmp_
     assert "SHA-256" in refused("zoo", "push", NAME, "--namespace", "other", "--hub", zoo)
 
 
+def test_an_outage_does_not_pass_for_a_repo_without_hashes(pushed, refused, monkeypatch):
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    from timm_foldnet.zoo import remote
+
+    def download(repo, name, download=remote.hf_hub_download, **options):
+        if name == "record.json":
+            raise LocalEntryNotFoundError("503")  # what the client makes of a server's error
+        return download(repo, name, **options)
+
+    monkeypatch.setattr(remote, "hf_hub_download", download)
+    assert "try again" in refused("zoo", "pull", REPO)
+
+
 def test_a_finished_run_goes_up_without_its_paths_and_evaluates_the_same(hub, cli, refused, digit_folder, tmp_path):
     data = shutil.copytree(digit_folder, tmp_path / "my <b>[photos](x)")
     train = "train", *TINY, "--data", data, "--epochs", 1, "--output", tmp_path / "run", "--push-to-hub", "owner/mine"

@@ -5,24 +5,26 @@ import zipfile
 import pytest
 import timm
 import torch
-from support import ROOT, metrics, python, shared
+from huggingface_hub import ModelCard
+from support import ROOT, distance, metrics, python, shared
 
+import timm_foldnet
 from timm_foldnet import FoldNetError
+from timm_foldnet.inference.calibration import Calibration
 from timm_foldnet.models import weights
-from timm_foldnet.zoo import catalogue, shelf
+from timm_foldnet.zoo import catalogue, remote
 from timm_foldnet.zoo.catalogue import Entry
 
-SMALL, LARGE, GROWN = "foldnet2_h16_n2.test", "foldnet2_h20_n4.test", "foldnet2_h24_n6.grown_test"
+SMALL, LARGE = "foldnet2_h16_n2.test", "foldnet2_h20_n4.test"
 # The first step decays every weight to zero, which leaves the model at chance.
 RUINOUS = {"lr": 1e-9, "muon_lr": 1e-9, "weight_decay": 1e9, "warmup_epochs": 0}
 
 
 @pytest.fixture
 def zoo_train(cli, monkeypatch, digit_folder, tmp_path):
-    quick = {"batch_size": 30}
-    entries = Entry(SMALL, "cifar10-jpeg", 0.005, quick), Entry(LARGE, "cifar10-jpeg", 0.005, quick, start=SMALL)
+    quick = {"batch_size": 30, "epochs": 1}
+    entries = Entry(SMALL, "cifar10-jpeg", quick), Entry(LARGE, "cifar10-jpeg", quick, start=SMALL)
     monkeypatch.setitem(catalogue.QUEUES, "zoo", entries)
-    monkeypatch.setattr(shelf, "GROWN", {GROWN: SMALL})
 
     def run(*arguments, work="work"):
         places = "--hub", tmp_path / "hub", "--work", tmp_path / work, "--data", f"cifar10-jpeg={digit_folder}"
@@ -37,10 +39,8 @@ def test_the_queue_runs_in_slices_grows_and_writes_a_zoo_that_verifies(zoo_train
     assert "saved at step 1 of 6" in zoo_train("--epochs", 3, "--time-limit", "0.001")
     zoo_train("--epochs", 3)
     records = weights.read_records(tmp_path / "hub")
-    assert set(records) == {SMALL, LARGE, GROWN}
+    assert set(records) == {SMALL, LARGE}
     assert [stage["checkpoint"] for stage in records[LARGE]["training"]] == [SMALL, LARGE]
-    assert records[GROWN]["scores"] == records[SMALL]["scores"]
-    assert not (tmp_path / "hub" / GROWN / "model.safetensors").exists()
     assert zoo_train().count("in the zoo already") == 2
 
     verify = "zoo", "verify", "--hub", tmp_path / "hub", "--data", f"cifar10-jpeg={digit_folder}"
@@ -55,7 +55,7 @@ def test_a_larger_budget_buys_more_epochs(zoo_train, tmp_path):
     for budget in ("0.01", "100"):
         zoo_train(SMALL, "--budget", budget, "--time-limit", "0.001", work=budget)
     short, long = (
-        json.loads((tmp_path / b / SMALL / "schedule.json").read_bytes())["settings"]["epochs"] for b in ("0.01", "100")
+        json.loads((tmp_path / b / SMALL / "run/run.json").read_bytes())["training"]["epochs"] for b in ("0.01", "100")
     )
     assert 1 <= short < long
 
@@ -63,7 +63,7 @@ def test_a_larger_budget_buys_more_epochs(zoo_train, tmp_path):
 def test_a_worse_run_never_replaces_a_checkpoint(zoo_train, monkeypatch, tmp_path):
     zoo_train(SMALL, "--epochs", 15)
     before = (tmp_path / "hub" / SMALL / "model.safetensors").read_bytes()
-    monkeypatch.setattr("timm_foldnet.zoo.queue.IMPROVING", RUINOUS)
+    monkeypatch.setattr("timm_foldnet.zoo.catalogue.CONTINUING", RUINOUS)
     assert "kept the checkpoint" in zoo_train(SMALL, "--improve", "--epochs", 1)
     assert (tmp_path / "hub" / SMALL / "model.safetensors").read_bytes() == before
     assert len(metrics(next((tmp_path / "work").glob("*-from-*/run")))) == 1
@@ -71,23 +71,22 @@ def test_a_worse_run_never_replaces_a_checkpoint(zoo_train, monkeypatch, tmp_pat
 
 def test_a_grown_run_that_falls_below_its_origin_is_not_admitted(zoo_train, monkeypatch, tmp_path):
     zoo_train(SMALL, "--epochs", 15)
-    monkeypatch.setitem(catalogue.QUEUES, "zoo", [Entry(LARGE, "cifar10-jpeg", 1, RUINOUS, start=SMALL)])
+    monkeypatch.setitem(catalogue.QUEUES, "zoo", [Entry(LARGE, "cifar10-jpeg", RUINOUS, start=SMALL)])
     assert f"kept the checkpoint {SMALL}" in zoo_train("--epochs", 1)
     assert not (tmp_path / "hub" / LARGE).exists()
 
 
-def test_a_better_run_from_the_start_replaces_a_checkpoint_and_what_grows_from_it(zoo_train, tmp_path):
+def test_a_better_run_from_the_start_replaces_a_checkpoint(zoo_train, tmp_path):
     zoo_train(SMALL, "--epochs", 1)
     assert "written to" in zoo_train(SMALL, "--again", "--epochs", 15)
     records = weights.read_records(tmp_path / "hub")
     assert [stage["recipe"]["epochs"] for stage in records[SMALL]["training"]] == [15]
-    assert records[GROWN]["scores"] == records[SMALL]["scores"]
 
 
 def test_the_table_2_queue_is_the_papers():
     entries = catalogue.QUEUES["table2"]
     assert [catalogue.paper_top1(e.name) for e in entries] == [70.89, 71.43, 71.49, 71.47, 72.01, 72.59, 72.64, 72.67]
-    assert {(e.recipe, e.overrides["epochs"], e.minutes) for e in entries} == {("paper", 100, None)}
+    assert {(e.options["recipe"], e.options["epochs"]) for e in entries} == {("paper", 100)}
 
 
 @pytest.mark.parametrize("name", weights.shipped())
@@ -100,15 +99,64 @@ def test_shipped_weights_load_with_labels_and_adapt(name):
     assert torch.equal(adapted.blocks[-1].pointwise.weight, model.blocks[-1].pointwise.weight)
 
 
-def test_a_grown_checkpoint_says_so_and_is_no_default(caplog):
-    origin = catalogue.GROWN["foldnet3_h640_n60.grown_tin"]
-    large, small = (timm.create_model(name, pretrained=True).eval() for name in ("foldnet3_h640_n60.grown_tin", origin))
-    assert [timm.get_pretrained_cfg(name.partition(".")[0]).tag for name in catalogue.GROWN] == ["cifar10", "tin"]
-    (line,) = [record.getMessage() for record in caplog.records if record.name == "timm_foldnet"]
-    assert "grown at load time" in line and f"{weights.shipped()[origin]['scores']['top1']:.2f}%" in line
-    assert line == large.pretrained_cfg["description"] and line in (ROOT / "README.md").read_text()
-    images = torch.randn(2, 3, 16, 16)
-    torch.testing.assert_close(large(images), small(images), atol=1e-4, rtol=1e-4)
+def test_improving_outside_the_checkout_continues_the_shipped_weights(cli, monkeypatch, digit_folder, tmp_path):
+    name = "foldnet2_h64_n16.cifar10"
+    monkeypatch.setitem(catalogue.QUEUES, "zoo", [Entry(name, "cifar10", {"batch_size": 30, "epochs": 2})])
+    monkeypatch.chdir(tmp_path)
+    assert (
+        "saved at step 1" in cli("zoo", "train", "--improve", "--time-limit", 0, "--data", f"cifar10={digit_folder}")[1]
+    )
+    (run,) = tmp_path.glob("runs/zoo/*-from-*/run")
+    begun, shipped = (timm.create_model(source, pretrained=True) for source in (f"local-dir:{run}", name))
+    assert distance(begun.blocks[5].pointwise.weight, shipped.blocks[5].pointwise.weight) < 0.01
+
+
+def test_another_zoo_leaves_the_readme_beside_it_alone(zoo_train, tmp_path):
+    shutil.copy(ROOT / "README.md", tmp_path)
+    zoo_train(SMALL)
+    assert (tmp_path / "README.md").read_bytes() == (ROOT / "README.md").read_bytes()
+    assert not (tmp_path / "MODEL_CARD.md").exists()
+
+
+def test_an_older_zoo_opens_and_can_be_calibrated(cli, monkeypatch, tmp_path):
+    """Its records lack a calibration, and one of them is of a model that was grown at load time."""
+    monkeypatch.setitem(
+        catalogue.QUEUES, "zoo", [Entry(SMALL, "cifar10", {"epochs": 5, "mixup": 1.0, "precise_bn": False})]
+    )
+    places, path = ("--hub", tmp_path, "--data", "cifar10=digits"), tmp_path / SMALL / "record.json"
+    monkeypatch.setattr("timm_foldnet.training.finishing.calibrate", lambda *_: Calibration(1.0, "held-out", 0))
+    assert cli("zoo", "train", *places, "--work", tmp_path / ".work")[0] == 0
+    old = json.loads(path.read_bytes())
+    del old["calibration"], old["training"][0]["recipe"]["precise_bn"]
+    path.write_text(json.dumps(old))
+    (tmp_path / "foldnet2_h32_n4.grown_test").mkdir()
+    (tmp_path / "foldnet2_h32_n4.grown_test" / "record.json").write_text(json.dumps(old | {"grown_from": SMALL}))
+
+    assert cli("zoo", "calibrate", SMALL, *places)[0] == cli("zoo", "verify", *places)[0] == 0
+    new, card = json.loads(path.read_bytes()), (tmp_path / SMALL / "README.md").read_text()
+    assert new["calibration"]["ece_on_the_rest"] < old["scores"]["ece"] / 2
+    assert "since training used every training image" in card and "BatchNorm statistics were computed again" in card
+
+
+def test_fine_tuned_weights_inherit_their_terms_and_new_ones_have_none(digit_folder, tmp_path):
+    base = "foldnet3_h128_n16.tin"
+    first = timm_foldnet.train(base, digit_folder, pretrained=True, head_only=True, img_size=8, output=tmp_path / "a")
+    second = timm_foldnet.train(first.folder, digit_folder, epochs=1, output=tmp_path / "b")
+    timm_foldnet.export(second.folder, tmp_path / "b.pt2")
+    torch.export.load(tmp_path / "b.pt2", extra_files=(extras := {"foldnet.json": ""}))
+    exported = json.loads(extras["foldnet.json"])
+    assert (exported["license"], exported["base_model"]) == ("imagenet-non-commercial", base)
+    card = ModelCard(remote.push(second.folder, "owner/b", dry_run=True).partition("\n\n")[2])
+    assert (card.data.license, card.data.base_model) == ("other", base) and "image-net.org" in card.data.license_link
+    assert "non-commercial" in card.text and "one; two; zero" in card.text and "95% interval" in card.text
+    scratch = timm_foldnet.train(base, digit_folder, epochs=1, output=tmp_path / "c")
+    assert scratch.model.pretrained_cfg.get("license") is None and scratch.model.base_model is None
+
+
+@pytest.mark.parametrize("name", weights.shipped())
+def test_a_shipped_config_has_the_terms_of_its_data(name):
+    expected = "imagenet-non-commercial" if name.endswith("tin") else "apache-2.0"
+    assert timm.get_pretrained_cfg(name).license == weights.shipped()[name]["data"]["license"] == expected
 
 
 def test_a_name_without_weights_lists_those_that_have_them():
@@ -129,9 +177,8 @@ def test_the_shipped_zoo_and_its_cards_follow_from_the_records(cli):
 
 
 def test_shipped_accuracy_holds_on_a_sample(cli):
-    data = f"cifar10-jpeg={shared('cifar10-jpeg')}", f"tiny-imagenet={shared('tiny-imagenet-val')}"
-    code, out, _ = cli("zoo", "verify", "--quick", "--data", data[0], "--data", data[1])
-    assert code == 0 and out.count("on 200 images") == len(weights.shipped()), out
+    code, out, _ = cli("zoo", "verify", "--quick", "--data", f"tiny-imagenet={shared('tiny-imagenet-val')}")
+    assert code == 0 and out.count("on 200 images") == sum(name.endswith("tin") for name in weights.shipped()), out
 
 
 def test_the_wheel_holds_the_weights_and_loads_them_offline(tmp_path):
@@ -139,6 +186,7 @@ def test_the_wheel_holds_the_weights_and_loads_them_offline(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     assert wheel.stat().st_size < 90e6
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    assert "timm_foldnet/py.typed" in zipfile.ZipFile(wheel).namelist() and timm_foldnet.__version__ in wheel.name
     assert not any("tests/" in name for name in zipfile.ZipFile(wheel).namelist())
     code = f"""
 import sys; sys.path.insert(0, {str(tmp_path / "site")!r})

@@ -1,51 +1,57 @@
-"""Argument types and flags that several commands share."""
+"""Command-line flags from Options classes, and argument types for the commands that have none."""
 
 import argparse
-import re
+from collections.abc import Callable, Collection
+from dataclasses import fields
+from typing import Any, TypeVar
 
-DATA_HELP = (
-    "an image folder, a label file, a Parquet folder, a CIFAR archive, a prepared folder, a Hub id, "
-    "or digits, cifar10, cifar100 or tiny-imagenet"
-)
-TRAINED_HELP = "a name with pretrained weights, a run folder or hf-hub:OWNER/REPO"
-PRECISIONS = ("float32", "bfloat16", "float16")
+from timm.utils import ParseKwargs
 
+from timm_foldnet import options
+from timm_foldnet.options import KEYWORDS, SWITCH, Kind, Options, flag
 
-def seconds(text: str) -> float:
-    """A duration such as 90, 90s, 9m, 1.5h or 1h30m."""
-    number = r"(\d+(?:\.\d+)?)"
-    match = re.fullmatch(rf"(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s?)?", text.replace(" ", "").lower())
-    if not match or not any(match.groups()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 90s, 9m or 1h30m")
-    return sum(float(value or 0) * unit for value, unit in zip(match.groups(), (3600, 60, 1), strict=True))
-
-
-def whole(text: str) -> int:
-    if not text.isdecimal() or int(text) >= 2**32:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**32 - 1}")
-    return int(text)
+T = TypeVar("T", bound=Options)
+_GROUPS = {
+    "model": None,
+    "data": None,
+    "execution": None,
+    "other jobs": None,
+    "recipe": "Each overrides the chosen recipe; docs/training.md has their values.",
+}
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+def add_options(parser: argparse.ArgumentParser, kind: type[Options], leave_out: Collection[str] = ()) -> None:
+    """A flag for each field. Those in no group come first."""
+    wanted = [field for field in fields(kind) if field.name not in leave_out]
+    for title in (None, *_GROUPS):
+        members = [field for field in wanted if field.metadata["group"] == title]
+        group = parser.add_argument_group(title, _GROUPS[title]) if title and members else parser
+        for field in members:
+            about = field.metadata
+            group.add_argument(flag(field.name), *about["aliases"], help=about["help"], **_parsing(about["kind"]))
 
 
-def share(text: str) -> float:
-    if not 0 < float(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
-    return float(text)
+def _parsing(kind: Kind) -> dict[str, Any]:
+    """Values stay text: the Options class converts and checks them."""
+    if kind is SWITCH:
+        return {"action": argparse.BooleanOptionalAction}
+    special = {"action": ParseKwargs} if kind is KEYWORDS else {"const": True} if kind.nargs == "?" else {}
+    return {"metavar": kind.metavar, "nargs": kind.nargs, **special}
 
 
-def add_columns(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--input-key", metavar="COLUMN", help="the column of images, where a table has several")
-    parser.add_argument("--target-key", metavar="COLUMN", help="the column of labels, where a table has several")
-    parser.add_argument("--data-config", metavar="NAME", help="the config of a Hub dataset that has several")
-    parser.add_argument("--skip-unreadable", action="store_true", help="list damaged images, and leave them out")
+def options_from(args: argparse.Namespace, kind: type[T]) -> T:
+    return kind(**{field.name: getattr(args, field.name, None) for field in fields(kind)})
 
 
-def add_speed(parser: argparse._ActionsContainer) -> None:
-    switch = argparse.BooleanOptionalAction
-    parser.add_argument("--optimize", action=switch, help="the fast path (default: where it pays for its warm-up)")
-    parser.add_argument("--threads", type=positive, metavar="N", help="CPU threads a process (default: its cores)")
+def argument_type(kind: Kind) -> Callable[[str], Any]:
+    def convert(given: str) -> Any:
+        try:
+            return kind.convert(given)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"it must be {error}, got {given!r}") from None
+
+    return convert
+
+
+seconds, share = argument_type(options.DURATION), argument_type(options.SHARE)
+whole, positive = argument_type(options.whole(0, 2**32 - 1)), argument_type(options.whole(1))

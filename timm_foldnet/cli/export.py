@@ -1,23 +1,21 @@
-"""Write a model as ONNX or torch.export files, and check them against the model."""
+"""Write a model as ONNX or torch.export files, and check them against the model.
+
+examples:
+  foldnet export --model my_model --output my_model.onnx
+  foldnet export --model foldnet2_h64_n16 --output model.onnx model.pt2
+"""
 
 import argparse
-from pathlib import Path
 
 from timm_foldnet.cli import arguments
-from timm_foldnet.files import check_target
+from timm_foldnet.inference.export import ExportOptions, export
+from timm_foldnet.progress import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help=arguments.TRAINED_HELP)
-    parser.add_argument("--output", required=True, nargs="+", type=Path, metavar="FILE", help=".onnx or .pt2 files")
+    arguments.add_options(parser, ExportOptions)
 
 
 def run(args: argparse.Namespace) -> None:
-    from timm_foldnet.deploy.export import WRITERS, export
-    from timm_foldnet.models import storage
-
-    for path in args.output:
-        check_target(path, WRITERS)
-    model = storage.create(args.model, pretrained=True)
-    for path in args.output:
-        print(f"Wrote {path}. Its logits are within {export(model, path):.1e} of the model's.")
+    for path, difference in export(arguments.options_from(args, ExportOptions)).items():
+        print(printable(f"Wrote {path}. Its logits are within {difference:.1e} of the model's."))

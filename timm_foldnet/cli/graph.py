@@ -1,4 +1,9 @@
-"""Measure, export and draw the graph of any timm model."""
+"""Measure, export and draw the graph of any timm model.
+
+examples:
+  foldnet graph foldnet3_h64_n16 resnet50
+  foldnet graph foldnet3_h64_n16 --draw graph.png
+"""
 
 import argparse
 import io

@@ -1,4 +1,8 @@
-"""Show the checkpoints that come with the package."""
+"""Show the checkpoints that come with the package.
+
+example:
+  foldnet list
+"""
 
 import argparse
 import json
@@ -20,6 +24,3 @@ def run(args: argparse.Namespace) -> None:
         return
     for row in padded(cards.table_rows(records)):
         print("  ".join(row).rstrip())
-    for record in records:
-        if "grown_from" in record:
-            print(f"\n{cards.grown_notice(record)}")

@@ -1,4 +1,9 @@
-"""Classify image files, and the images below folders."""
+"""Classify image files, and the images below folders.
+
+examples:
+  foldnet predict --model my_model photo.jpg
+  foldnet predict --model my_model new_photos/ --threshold 0.8 --output answers.csv
+"""
 
 import argparse
 import sys
@@ -7,52 +12,34 @@ from pathlib import Path
 
 from timm_foldnet.cli import arguments
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.files import check_target, replacing
+from timm_foldnet.inference import formats
+from timm_foldnet.inference.prediction import Prediction, PredictOptions
 from timm_foldnet.progress import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="FILE|FOLDER")
-    add("--model", required=True, help=arguments.TRAINED_HELP)
-    add("--topk", type=arguments.positive, default=3, metavar="N", help="classes to give for each image (default: 3)")
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("--json", action="store_true", help="print JSON")
-    where.add_argument("--output", type=Path, metavar="FILE", help="write a .csv, .json or .jsonl file")
-    add("-b", "--batch-size", type=arguments.positive, metavar="N")
-    arguments.add_speed(parser)
+    parser.add_argument("inputs", nargs="+", metavar="FILE|FOLDER")
+    arguments.add_options(parser, PredictOptions, leave_out=["inputs"])
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:
-    from timm_foldnet.deploy import formats
-    from timm_foldnet.deploy.prediction import Prediction, predict
-    from timm_foldnet.models import storage
-    from timm_foldnet.training import hardware
+    options, failures = arguments.options_from(args, PredictOptions), 0
+    if args.json and args.output:
+        raise FoldNetError("--json prints, and --output writes a file. Give one of them")
 
-    if args.output:
-        check_target(args.output, formats.WRITERS)
-    device = hardware.start("float32", args.threads).device
-    model, failures = storage.create(args.model, pretrained=True), 0
-
-    def predictions() -> Iterator[Prediction]:
+    def counted() -> Iterator[Prediction]:
         nonlocal failures
-        for prediction in predict(model, args.inputs, device, args.topk, args.batch_size, args.optimize):
-            if prediction.error:
-                failures += 1
-                say(prediction.error)
+        for prediction in predictions:
+            failures += prediction.error is not None
             yield prediction
 
-    if args.output:
-        # The byte-order mark makes Excel read a CSV file as UTF-8.
-        encoding = "utf-8-sig" if args.output.suffix.lower() == ".csv" else "utf-8"
-        with (
-            replacing(args.output) as path,
-            path.open("w", encoding=encoding, errors="backslashreplace", newline="") as out,
-        ):
-            formats.WRITERS[args.output.suffix.lower()](predictions(), out)
-        say(f"Wrote {args.output}")
-    else:
-        (formats.write_json if args.json else formats.write_text)(predictions(), sys.stdout)
+    with formats.streamed_predictions(options) as predictions:
+        if options.output:
+            formats.write_file(counted(), Path(options.output))
+            say(f"Wrote {options.output}")
+        else:
+            (formats.write_json if args.json else formats.write_text)(counted(), sys.stdout)
     if failures:
         raise FoldNetError(
             f"{failures} of the files could not be read; they are named above. The others are classified"

@@ -1,9 +1,7 @@
 """Augmentation of whole batches, on the device that holds them. Random choices are made by the caller."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 
@@ -53,14 +51,30 @@ def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
     return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
 
 
-def rand_augment(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """torchvision's RandAugment with its defaults: two operations at magnitude 9 of 30."""
-    from torchvision.transforms import RandAugment
+def resized_crop(images: Tensor, uniform: Tensor, smallest: float, size: tuple[int, int]) -> Tensor:
+    """Cut a rectangle out of each image, and scale it to `size`.
 
-    transform = RandAugment()
-    result = np.empty_like(pixels)
-    with torch.random.fork_rng(devices=[]):
-        for i, (image, seed) in enumerate(zip(pixels, seeds, strict=True)):
-            torch.default_generator.manual_seed(int(seed))
-            result[i] = np.atleast_3d(transform(Image.fromarray(image[..., 0] if image.shape[-1] == 1 else image)))
-    return result
+    `uniform` is (image, 4), from 0 to 1: the area from `smallest` to all, the aspect from 3:4 to 4:3, and the place.
+    """
+    area = smallest + (1 - smallest) * uniform[:, 0]
+    aspect = (4 / 3) ** (2 * uniform[:, 1] - 1)
+    extent = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)  # (image, 2): shares of width, height
+    centre = (1 - extent) * (2 * uniform[:, 2:] - 1)
+    affine = torch.cat([torch.diag_embed(extent), centre[:, :, None]], 2)  # (image, 2, 3)
+    grid = F.affine_grid(affine, [*images.shape[:2], *size], align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def mixup(images: Tensor, share: float) -> Tensor:
+    """Blend each image with this share of the one before it."""
+    return images.lerp(images.roll(1, 0), share)
+
+
+def cutmix(images: Tensor, share: float, place: tuple[float, float]) -> tuple[Tensor, float]:
+    """Paste into each image a rectangle of the one before it. Also returns its area, which is close to `share`."""
+    height, width = images.shape[2:]
+    rows, columns = round(height * share**0.5), round(width * share**0.5)
+    top, left = int(place[0] * (height - rows + 1)), int(place[1] * (width - columns + 1))
+    patch = images[:, :, top : top + rows, left : left + columns]
+    patch.copy_(patch.roll(1, 0))
+    return images, rows * columns / (height * width)

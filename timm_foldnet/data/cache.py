@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,8 @@ import torch
 
 from timm_foldnet.data.cache_store import cache_folder, entry_key, make_room, mark_used, writing
 from timm_foldnet.data.dataset import Split, fingerprint_parts, naming_all_unreadable
-from timm_foldnet.data.images import Preprocessing
-from timm_foldnet.data.loading import Pixels, Streamed, in_workers
+from timm_foldnet.data.preprocessing import Preprocessing
+from timm_foldnet.data.workers import in_workers
 from timm_foldnet.errors import brief
 from timm_foldnet.files import replacing
 from timm_foldnet.progress import say, tracked
@@ -20,6 +21,21 @@ from timm_foldnet.progress import say, tracked
 VERSION = 2  # part of every key: raise it when decoding changes
 DECODE_BATCH = 128
 MAX_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Indexes like the array of all pixels, and decodes what it is asked for."""
+
+    split: Split
+    preprocessing: Preprocessing
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        images = (self.split.image(int(row), self.preprocessing.decode_size) for row in rows)
+        return np.stack([self.preprocessing.pixels(image) for image in images])
+
+
+Pixels = np.ndarray | Streamed
 
 
 def load_pixels(split: Split, preprocessing: Preprocessing, stream: bool | None = None) -> Pixels:

@@ -1,19 +1,13 @@
-"""The one reader of image files, and the resizing that a model's config asks for."""
+"""The one reader of image files."""
 
 import io
-import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
-import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
-from timm.data import create_transform
-from torch import Tensor
 
 from timm_foldnet.data import bit_depth
 from timm_foldnet.data.formats import RAW_SUFFIXES, suffix_of
@@ -133,65 +127,3 @@ def _relaxed_limits() -> Iterator[None]:
             yield
     finally:
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY = before
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """The fields of timm's data config."""
-
-    input_size: tuple[int, int, int]
-    interpolation: str
-    crop_pct: float
-    crop_mode: str
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-    def __post_init__(self) -> None:
-        channels, height, width = self.input_size
-        if channels not in (1, 3):
-            raise FoldNetError(f"images are read with 1 or 3 channels, and the model takes {channels}")
-        if not (0 < min(height, width) <= max(height, width) <= 4096 and 0.1 <= self.crop_pct <= 10):
-            raise FoldNetError(
-                f"input size {height}x{width} at crop {self.crop_pct} is outside 1 to 4096 pixels a side"
-            )
-
-    @cached_property
-    def _transform(self) -> Callable[[Image.Image], Tensor]:
-        return create_transform(
-            self.input_size,
-            interpolation=self.interpolation,
-            mean=self.mean,
-            std=self.std,
-            crop_pct=self.crop_pct,
-            crop_mode=self.crop_mode,
-            use_prefetcher=True,
-        )
-
-    @property
-    def decode_size(self) -> tuple[int, int]:
-        """The width and height that an image is resized to before the crop: `at_least` for `read_image`."""
-        _, height, width = self.input_size
-        return math.ceil(width / self.crop_pct), math.ceil(height / self.crop_pct)
-
-    def read(self, source: str | Path | bytes, name: str) -> np.ndarray:
-        """An image file at the input size, as uint8 (height, width, channel)."""
-        return self.pixels(read_image(source, name, self.decode_size))
-
-    def pixels(self, image: Image.Image) -> np.ndarray:
-        """The image at the input size, as uint8 (height, width, channel)."""
-        if self.input_size[0] == 1:
-            image = image.convert("L")
-        if image.size == (self.input_size[2], self.input_size[1]) and self.crop_pct == 1:
-            return np.atleast_3d(np.asarray(image))
-        return np.asarray(self._transform(image)).transpose(1, 2, 0)
-
-    @cached_property
-    def _constants(self) -> dict[torch.device, Tensor]:
-        return {}
-
-    def normalise(self, pixels: Tensor) -> Tensor:
-        """A uint8 batch (image, height, width, channel) as the model's input, channels-last."""
-        if pixels.device not in self._constants:  # copying to a GPU in every step would wait for it
-            self._constants[pixels.device] = torch.tensor([self.mean, self.std], device=pixels.device) * 255
-        mean, std = self._constants[pixels.device].repeat(1, pixels.shape[2])  # whole rows vectorise; 3 channels do not
-        return pixels.flatten(2).float().sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)

@@ -1,37 +1,19 @@
-"""Fetching batches of pixels: straight from memory, or through worker processes where each image takes work."""
+"""Fetching batches of a subset's pixels: straight from memory, or through workers where each image takes work."""
 
-import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from copy import copy
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
-from timm_foldnet.data.augment import rand_augment
-from timm_foldnet.data.dataset import Split
-from timm_foldnet.data.images import Preprocessing
-from timm_foldnet.errors import FoldNetError
+from timm_foldnet.data.cache import Pixels, Streamed, load_pixels
+from timm_foldnet.data.preprocessing import Preprocessing
+from timm_foldnet.data.splits import Subset
+from timm_foldnet.data.workers import in_workers
 
-Request = tuple[np.ndarray, np.ndarray | None]  # rows, and their seeds if RandAugment is wanted
-
-
-@dataclass(frozen=True)
-class Streamed:
-    """Indexes like the array of all pixels, and decodes what it is asked for."""
-
-    split: Split
-    preprocessing: Preprocessing
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return np.stack([self.preprocessing.pixels(self.split.image(int(row))) for row in rows])
-
-
-Pixels = np.ndarray | Streamed
+Request = tuple[np.ndarray, np.ndarray | None]  # rows of the split, and their seeds if RandAugment is wanted
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -40,62 +22,45 @@ def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-@dataclass(frozen=True)
-class _Job(Dataset[Any]):
-    work: Callable[[Any], Any]
+class Loader:
+    """Decodes the subset's whole split into the cache, unless it streams. Workers are sent `pixels` and no tensor."""
 
-    def __getitem__(self, item: Any) -> Any:
-        try:
-            return self.work(item)
-        except FoldNetError as error:
-            return error  # raised in a worker, its message would be replaced by a traceback
+    def __init__(
+        self,
+        subset: Subset,
+        preprocessing: Preprocessing,
+        device: torch.device,
+        workers: int,
+        stream: bool | None = None,
+    ) -> None:
+        self.subset, self.preprocessing, self.device, self.workers = subset, preprocessing, device, workers
+        self.pixels = load_pixels(subset.split, preprocessing, stream)
+        self.on_device: Tensor | None = None
+        if isinstance(self.pixels, np.ndarray) and device.type == "cuda":
+            fits = self.pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4
+            self.on_device = torch.from_numpy(self.pixels).to(device) if fits else None
 
+    def over(self, subset: Subset) -> "Loader":
+        """A loader for other rows of the same split, which shares the pixels."""
+        assert subset.split is self.subset.split
+        other = copy(self)
+        other.subset = subset
+        return other
 
-def _as_is(result: Any) -> Any:
-    """Arrays come back through a pipe. As tensors they would need shared memory, of which containers have little."""
-    return result
-
-
-def _leave_process_group(worker: int) -> None:
-    """A signal to the whole group then reaches only the main process, which needs its workers to finish the step."""
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
-
-
-def in_workers(work: Callable[[Any], Any], items: Iterable[Any], workers: int) -> Iterator[Any]:
-    """`map(work, items)`, a few items ahead, in this many other processes."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This DataLoader will create")
-        # With its own generator, the loader leaves the global random state alone.
-        options: dict[str, Any] = {"num_workers": workers, "collate_fn": _as_is, "generator": torch.Generator()}
-        results = iter(
-            DataLoader(_Job(work), batch_size=None, sampler=items, worker_init_fn=_leave_process_group, **options)
-        )
-    try:
-        for result in results:
-            if isinstance(result, FoldNetError):
-                raise result
-            yield result
-    finally:
-        del results  # stops the workers now; left to the garbage collector, that takes 5 seconds each
+    def fetch(self, requests: Iterable[Request], rand_augment: bool = False) -> Iterator[Tensor]:
+        """One uint8 batch (image, height, width, channel) on the device for each request."""
+        if self.on_device is not None and not rand_augment:
+            return (self.on_device[to_device(rows, self.device)] for rows, _ in requests)
+        # On a CPU, workers that only augment would take more from the model's threads than they save.
+        busy = isinstance(self.pixels, Streamed) or (rand_augment and self.device.type == "cuda")
+        batches = in_workers(partial(_read, self.pixels), requests, self.workers if busy else 0)
+        return (to_device(batch, self.device) for batch in batches)
 
 
 def _read(pixels: Pixels, request: Request) -> np.ndarray:
     rows, seeds = request
-    return pixels[rows] if seeds is None else rand_augment(pixels[rows], seeds)
+    if seeds is None:
+        return pixels[rows]
+    from timm_foldnet.data.rand_augment import rand_augment  # loads Numba
 
-
-class Loader:
-    def __init__(self, pixels: Pixels, device: torch.device, workers: int) -> None:
-        self.pixels, self.device, self.workers = pixels, device, workers
-        self.resident: Tensor | None = None
-        if isinstance(pixels, np.ndarray) and device.type == "cuda":
-            fits = pixels.nbytes < torch.cuda.mem_get_info(device)[0] / 4
-            self.resident = torch.from_numpy(pixels).to(device) if fits else None
-
-    def fetch(self, requests: Iterable[Request], rand_augmented: bool = False) -> Iterator[Tensor]:
-        """One uint8 batch (image, height, width, channel) on the device for each request."""
-        if self.resident is not None and not rand_augmented:
-            return (self.resident[to_device(rows, self.device)] for rows, _ in requests)
-        workers = self.workers if rand_augmented or isinstance(self.pixels, Streamed) else 0
-        return (to_device(batch, self.device) for batch in in_workers(partial(_read, self.pixels), requests, workers))
+    return rand_augment(pixels[rows], seeds)

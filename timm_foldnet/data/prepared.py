@@ -6,7 +6,7 @@ import numpy as np
 
 from timm_foldnet.data.cache import write_pixels
 from timm_foldnet.data.dataset import HELD_OUT, Dataset, ReadOptions, array_split, file_fingerprint
-from timm_foldnet.data.images import Preprocessing
+from timm_foldnet.data.preprocessing import Preprocessing
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_free, read_json, write_json
 

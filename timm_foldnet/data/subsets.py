@@ -11,7 +11,7 @@ LEFT_OUT = -1
 
 
 @dataclass(frozen=True)
-class Subset:
+class ClassSubset:
     classes: tuple[int, ...]  # indices into the dataset's classes
     quotas: tuple[int, ...]  # training images of each
     seed: int = 0  # with one seed, a smaller quota takes some of the images of a larger one

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 from timm.models import DefaultCfg, build_model_with_cfg, create_model, generate_default_cfgs, is_model, register_model
-from timm.models._builder import resolve_pretrained_cfg
 from torch import nn
 
 from timm_foldnet.errors import FoldNetError
@@ -21,12 +20,10 @@ from timm_foldnet.models.config import (
 )
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.growth import grown_state
-from timm_foldnet.paper import TABLE_1_DEPTHS, TABLE_1_WIDTHS
+from timm_foldnet.paper import EXPERIMENTS
+from timm_foldnet.private import resolve_pretrained_cfg
 
-PAPER_MODELS = sorted(
-    {f"foldnet{d}_h{h}_n{n}" for d, depths in TABLE_1_DEPTHS.items() for h in TABLE_1_WIDTHS for n in depths}
-    | {f"foldnet{d}_{size}" for d in TABLE_1_DEPTHS for size in ("h256_n32", "h640_n60")}
-)
+PAPER_MODELS = sorted({name for experiment in EXPERIMENTS.values() for name in experiment.architectures()})
 
 # timm's register_model reads this attribute of the entrypoint's module.
 default_cfgs: dict[str, DefaultCfg] = {}
@@ -77,9 +74,8 @@ def _create(
     if isinstance(pretrained_cfg, dict):  # from the Hub or a folder; timm's own class would reject `incoherence`
         pretrained_cfg = FoldNetCfg(**pretrained_cfg)
     cfg = resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay)
-    prepare = weights.fitted
     if pretrained:
-        asked, (cfg, prepare) = cfg, weights.checked_source(name, cfg, kwargs.get("cache_dir"))
+        asked, cfg = cfg, weights.checked_source(name, cfg, kwargs.get("cache_dir"))
         if cfg is not asked:  # shipped weights
             check_same_wiring(parse_name(name) or {}, kwargs)
     depth = kwargs["depth"]
@@ -89,7 +85,7 @@ def _create(
         name,
         pretrained,
         pretrained_cfg=cfg,  # type: ignore[arg-type]
-        pretrained_filter_fn=prepare,
+        pretrained_filter_fn=weights.fitted,
         feature_cfg={"out_indices": tuple(quarters), "feature_cls": "getter"},
         **kwargs,
     )
@@ -110,7 +106,7 @@ def grow(model: Any, name: str, **kwargs: Any) -> Any:
         raise FoldNetError(f"only the paper's wiring and layers can grow, and this model has its own {min(special)}")
     register(name)
     kept = {key: getattr(model, key) for key in ("kernel_size", "patch_size", "in_chans", "num_classes")}
-    fields = (*weights.DATA_FIELDS, "num_classes", "label_names", "label_descriptions")
+    fields = (*weights.DATA_FIELDS, "num_classes", "label_names", "label_descriptions", "license")
     cfg = {key: value for key, value in getattr(model, "pretrained_cfg", {}).items() if key in fields}
     like = model.stem.conv.weight
     larger: Any = create_model(

@@ -3,28 +3,32 @@
 import difflib
 import json
 import re
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save
 from timm.data import ImageNetInfo, infer_imagenet_subset
-from timm.models._hub import load_model_config_from_hf, load_model_config_from_path, save_config_for_hf
-from timm.models._input import _filter_model_args
+from timm.models import PretrainedCfg, load_model_config_from_hf
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
 from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, check_same_wiring, model_args, parse_name
 from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.registry import register
-from timm_foldnet.models.weights import CONFIG, WEIGHTS
+from timm_foldnet.models.weights import CONFIG, DATA_FIELDS, WEIGHTS
+from timm_foldnet.private import filter_model_args, load_model_config_from_path, save_config_for_hf
 
 FORMAT_VERSION = 1
+CUSTOM = "custom"  # the architecture of a module that timm cannot build
 MAX_ARGUMENT, MAX_TENSORS = 50_000, 3000
 
 
@@ -42,31 +46,24 @@ def has_own_weights(source: str) -> bool:
     return ":" in timm_name(source)
 
 
-def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
-    """`timm.create_model` for a name, folder or Hub repo, with any FoldNet size known and errors in one line."""
-    name = timm_name(source)
-    scheme, _, place = name.partition(":") if ":" in name else ("", "", name)
+def folder_of(source: str) -> Path | None:
+    scheme, _, place = timm_name(source).partition(":")
+    return Path(place) if scheme == "local-dir" else None
+
+
+@dataclass(frozen=True)
+class Config:
+    """What is known of a model before it is built."""
+
+    architecture: str
+    pretrained_cfg: dict[str, Any]
+    model_args: dict[str, Any]
+
+
+@contextmanager
+def _one_line_errors(source: str) -> Iterator[None]:
     try:
-        architecture = name.partition(".")[0]
-        if scheme == "local-dir":
-            config = read_json(Path(place) / CONFIG)
-            check_version(Path(place) / CONFIG, config.get("foldnet_format_version", FORMAT_VERSION), FORMAT_VERSION)
-            if pretrained and not (Path(place) / WEIGHTS).is_file():
-                raise FoldNetError(f"{place} has no {WEIGHTS}. Copy the whole folder, or finish its training")
-        if scheme:
-            read_config = load_model_config_from_path if scheme == "local-dir" else load_model_config_from_hf
-            cfg, architecture, arguments = read_config(place)
-        if parse_name(architecture):
-            register(architecture)
-            if scheme and pretrained and kwargs.keys() & {"fold", "skips"}:
-                check_same_wiring((parse_name(architecture) or {}) | arguments, kwargs)
-        if not timm.is_model(architecture):
-            close = difflib.get_close_matches(architecture, timm.list_models(), 1)
-            hint = f"Did you mean {close[0]}?" if close else "Give a timm name such as foldnet2_h64_n16, or a folder"
-            raise FoldNetError(f"unknown model {architecture!r}. {hint}")
-        if scheme and not parse_name(architecture):  # a FoldNet checks its own size
-            _check_foreign_size(architecture, {"num_classes": cfg.get("num_classes"), **arguments})
-        return timm.create_model(name, pretrained=pretrained, **kwargs)
+        yield
     except FoldNetError:
         raise
     except SafetensorError as error:
@@ -81,7 +78,49 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> Any:
         ) from error
 
 
-def create_on_meta(source: str, **kwargs: Any) -> Any:
+def read_config(source: str) -> Config:
+    """The config of a name, folder or Hub repo. A FoldNet of any size becomes known to timm."""
+    name, cfg, arguments = timm_name(source), None, {}
+    architecture = name.partition(".")[0]
+    with _one_line_errors(source):
+        if folder := folder_of(source):
+            config = read_json(folder / CONFIG)
+            check_version(folder / CONFIG, config.get("foldnet_format_version", FORMAT_VERSION), FORMAT_VERSION)
+            cfg, architecture, arguments = load_model_config_from_path(folder)
+        elif ":" in name:
+            cfg, architecture, arguments = load_model_config_from_hf(name.partition(":")[2])
+        if architecture == CUSTOM:
+            raise FoldNetError(
+                f"{source} holds the weights of a module that timm cannot build. Use the model that train() returned, "
+                f"or build the module and load {WEIGHTS} into it"
+            )
+        if parse_name(architecture):
+            register(architecture)
+        if not timm.is_model(architecture):
+            close = difflib.get_close_matches(architecture, timm.list_models(), 1)
+            hint = f"Did you mean {close[0]}?" if close else "Give a timm name such as foldnet2_h64_n16, or a folder"
+            raise FoldNetError(f"unknown model {architecture!r}. {hint}")
+        return Config(architecture, cfg or (timm.get_pretrained_cfg(name) or PretrainedCfg()).to_dict(), arguments)
+
+
+def create(source: str, pretrained: bool, **kwargs: Any) -> TimmModel:
+    """`timm.create_model` for a name, folder or Hub repo, with any FoldNet size known and errors in one line."""
+    config, folder = read_config(source), folder_of(source)
+    if pretrained and folder and not (folder / WEIGHTS).is_file():
+        raise FoldNetError(f"{folder} has no {WEIGHTS}. Copy the whole folder, or finish its training")
+    size = parse_name(config.architecture)
+    with _one_line_errors(source):
+        if has_own_weights(source) and size and pretrained and kwargs.keys() & {"fold", "skips"}:
+            check_same_wiring(size | config.model_args, kwargs)
+        if has_own_weights(source) and not size:  # a FoldNet checks its own size
+            classes = config.pretrained_cfg.get("num_classes")
+            _check_foreign_size(config.architecture, {"num_classes": classes, **config.model_args})
+        model = cast(TimmModel, timm.create_model(timm_name(source), pretrained=pretrained, **kwargs))
+    model.base_model = read_json(folder / CONFIG).get("base_model") if folder and pretrained else None
+    return model
+
+
+def create_on_meta(source: str, **kwargs: Any) -> TimmModel:
     """The model with no memory behind its weights, which is enough to count and trace them."""
     with torch.device("meta"):
         return create(source, False, **kwargs)
@@ -94,17 +133,17 @@ def _check_foreign_size(architecture: str, arguments: dict[str, Any]) -> None:
         raise ValueError(f"an argument in its config is past the limit of {MAX_ARGUMENT:,}")
     tensors = weights = 0
 
-    def count(module: Any, name: str, parameter: torch.Tensor) -> None:
+    def count(module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
         nonlocal tensors, weights
         tensors, weights = tensors + 1, weights + parameter.numel()
         if tensors > MAX_TENSORS or weights > MAX_PARAMETERS:
             raise ValueError(f"it is past the limit of {MAX_PARAMETERS:,} parameters in {MAX_TENSORS:,} tensors")
 
     with register_module_parameter_registration_hook(count), torch.device("meta"):
-        timm.create_model(architecture, device="meta", **_filter_model_args(arguments))
+        timm.create_model(architecture, device="meta", **filter_model_args(arguments))
 
 
-def label_names(model: Any) -> list[str] | None:
+def label_names(model: TimmModel) -> list[str] | None:
     names = model.pretrained_cfg.get("label_names")
     if isinstance(names, dict):
         return [str(names.get(str(i), names.get(i, f"unnamed {i}"))) for i in range(model.num_classes)]
@@ -113,11 +152,14 @@ def label_names(model: Any) -> list[str] | None:
     return None if names is None else list(names)
 
 
-def save_model(model: Any, folder: Path, labels: list[str], preprocessing: Any, half: bool = False) -> None:
-    """Write config.json and model.safetensors, which `timm.create_model("local-dir:...")` loads."""
+def _config_of(model: TimmModel) -> dict[str, Any]:
+    cfg = model.pretrained_cfg
+    labels, data_config = label_names(model) or [], {key: cfg[key] for key in DATA_FIELDS if key in cfg}
+    if cfg["architecture"] == CUSTOM:
+        return {"architecture": CUSTOM, "label_names": labels, "pretrained_cfg": data_config}
     with TemporaryDirectory() as scratch:
         path = Path(scratch) / CONFIG
-        save_config_for_hf(model, str(path), {"label_names": labels}, data_config=asdict(preprocessing))
+        save_config_for_hf(model, str(path), {"label_names": labels}, data_config=data_config)
         config = json.loads(path.read_bytes())
     nested = config["pretrained_cfg"]
     for stale in ("label_names", "label_descriptions", "tag", "description"):
@@ -126,13 +168,26 @@ def save_model(model: Any, folder: Path, labels: list[str], preprocessing: Any, 
     if isinstance(model, FoldNet):
         config["model_args"] |= model_args(model)
         config["incoherence"] = nested.pop("incoherence")  # timm rejects fields that it does not know in there
-        nested["pool_size"] = [side // model.patch_size for side in preprocessing.input_size[1:]]
-    elif isinstance(model.pretrained_cfg, CfgWithIncoherence):
-        config["incoherence"] = model.pretrained_cfg["incoherence"]
+        nested["pool_size"] = [side // model.patch_size for side in cfg["input_size"][1:]]
+    elif isinstance(cfg, CfgWithIncoherence):
+        config["incoherence"] = cfg["incoherence"]
+    return config
+
+
+def save_config(model: TimmModel, folder: Path) -> None:
+    """Write config.json, with the labels and the preprocessing in `model.pretrained_cfg`."""
+    base_model = getattr(model, "base_model", None)
+    config = _config_of(model) | ({"base_model": base_model} if base_model else {})
+    # Without "dtype", transformers would compute in the precision that the weights are stored in.
+    write_json(folder / CONFIG, {**config, "dtype": "float32", "foldnet_format_version": FORMAT_VERSION})
+
+
+def save_model(model: TimmModel, folder: Path, half: bool = False) -> None:
+    """Write model.safetensors and config.json, which `timm.create_model("local-dir:...")` loads."""
     state = {
         key: value.to("cpu", torch.float16 if half and value.is_floating_point() else None, copy=True).contiguous()
         for key, value in model.state_dict().items()
     }
+    folder.mkdir(parents=True, exist_ok=True)
     write_bytes(folder / WEIGHTS, save(state, {"format": "pt"}))
-    # Without "dtype", transformers would compute in the precision that the weights are stored in.
-    write_json(folder / CONFIG, {**config, "dtype": "float32", "foldnet_format_version": FORMAT_VERSION})
+    save_config(model, folder)

@@ -1,23 +1,21 @@
 """The shipped weights, and the checks that any FoldNet weights pass before they are loaded."""
 
 import hashlib
-import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from timm.models import PretrainedCfg
-from timm.models._hub import download_from_hf
-from torch import Tensor
+from torch import Tensor, nn
 
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import read_json
-from timm_foldnet.models.growth import grown_state
+from timm_foldnet.private import download_from_hf
 
 FORMAT_VERSION = 1  # of a record, and of the note of where a folder was published
 CONFIG, WEIGHTS, RECORD, PUBLISHED = "config.json", "model.safetensors", "record.json", "published.json"
+IMAGENET_LICENSE = "imagenet-non-commercial"
 DATA_FIELDS = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -27,7 +25,9 @@ HUB = _PACKAGE / "hub" if (_PACKAGE / "hub").is_dir() else _PACKAGE.parent / "hu
 
 def read_records(hub: Path) -> dict[str, dict[str, Any]]:
     """The record of each checkpoint in a zoo folder, by `<architecture>.<tag>`."""
-    return {path.parent.name: read_json(path, FORMAT_VERSION) for path in sorted(hub.glob(f"[!.]*/{RECORD}"))}
+    found = {path.parent.name: read_json(path, FORMAT_VERSION) for path in sorted(hub.glob(f"[!.]*/{RECORD}"))}
+    # Releases up to 0.3 also wrote records for models grown at load time. Those folders hold no weights.
+    return {name: record for name, record in found.items() if "grown_from" not in record}
 
 
 @cache
@@ -43,11 +43,11 @@ def tags(architecture: str) -> dict[str, dict[str, Any]]:
     """The fields of timm's config for each shipped checkpoint of an architecture. The default comes first."""
     records = {name: record for name, record in shipped().items() if name.startswith(f"{architecture}.")}
     found = {}
-    for name in sorted(records, key=lambda name: ("grown_from" in records[name], -records[name]["scores"]["top1"])):
+    for name in sorted(records, key=lambda name: -records[name]["scores"]["top1"]):
         config = read_json(HUB / name / CONFIG)
         fields = {**config["pretrained_cfg"], "label_names": config["label_names"]}
         fields = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-        found[name.partition(".")[2]] = fields | _source(HUB / records[name].get("grown_from", name))
+        found[name.partition(".")[2]] = fields | _source(HUB / name)
     return found
 
 
@@ -63,26 +63,22 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def checked_source(name: str, cfg: PretrainedCfg, cache_dir: Any) -> tuple[PretrainedCfg, Callable[..., Any]]:
-    """The config to load from, with shipped weights checked against their hash, and the filter for those weights."""
+def checked_source(name: str, cfg: PretrainedCfg, cache_dir: str | Path | None) -> PretrainedCfg:
+    """The config to load from. Shipped weights are checked against their hash, and get a new config."""
     if not (cfg.has_weights or cfg.state_dict):
         raise FoldNetError(f"{name} has no pretrained weights. These have: {', '.join(shipped())}")
     record = shipped().get(f"{name}.{cfg.tag}")
     if record is None or cfg.state_dict or cfg.source:
-        return cfg, fitted
-    origin = record.get("grown_from", record["name"])
-    if _source(HUB / origin) != ({"file": cfg.file} if cfg.file else {"hf_hub_id": cfg.hf_hub_id}):
-        return cfg, fitted  # the caller's own weights
+        return cfg
+    if _source(HUB / record["name"]) != ({"file": cfg.file} if cfg.file else {"hf_hub_id": cfg.hf_hub_id}):
+        return cfg  # the caller's own weights
     path = Path(cfg.file or download_from_hf(str(cfg.hf_hub_id), WEIGHTS, cache_dir))
-    if sha256(path) != shipped()[origin]["sha256"][WEIGHTS]:
+    if sha256(path) != record["sha256"][WEIGHTS]:
         raise FoldNetError(f"{path} is not the file that was published: its SHA-256 differs. Reinstall timm-foldnet")
-    if origin == record["name"]:
-        return replace(cfg, file=str(path)), fitted
-    logging.getLogger("timm_foldnet").warning(cfg.description)
-    return replace(cfg, file=str(path)), lambda state, model: fitted(grown_state(state, model), model)
+    return replace(cfg, file=str(path))
 
 
-def fitted(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+def fitted(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Refuse weights of another trunk. With a new `num_classes`, timm would load whatever part of them fits."""
     ours = {key: value.shape for key, value in model.state_dict().items() if not key.startswith("head.")}
     theirs = {key: value.shape for key, value in state.items() if not key.startswith("head.")}

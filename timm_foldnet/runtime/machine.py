@@ -27,10 +27,5 @@ def local_processes() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def is_first_process() -> bool:
-    """For printing once under a launcher, where no Accelerator is at hand."""
-    return os.environ.get("RANK", "0") == "0"
-
-
 def default_workers() -> int:
     return min(8, max(1, cores() // local_processes()))

@@ -8,16 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+import torch
 
+from timm_foldnet.data import symmetry
 from timm_foldnet.data.dataset import Dataset
+from timm_foldnet.data.identity import content_digest
+from timm_foldnet.data.loading import Loader
+from timm_foldnet.data.preprocessing import Preprocessing
+from timm_foldnet.data.splits import Subset
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.files import check_free, read_json, write_json
-from timm_foldnet.training.recipes import flag
+from timm_foldnet.files import claimed, read_json, write_json
+from timm_foldnet.options import flag
+from timm_foldnet.training.recipes import RECIPES
 
 FORMAT_VERSION = 1
 STUDY, RESULTS, RUNS = "study.json", "results", "runs"
 FINISHED, DIVERGED, FAILED, NOT_RUN = "finished", "diverged", "failed", "not run"
+# A folder that stores no defaults was begun before these settings existed. Its further runs must match its first.
+EARLIER_DEFAULTS = {"crop_scale": 1.0, "crop_mode": "center", "precise_bn": False}
 Result = dict[str, Any]
 
 
@@ -31,21 +39,30 @@ def identity(dataset: Dataset) -> dict[str, str]:
     return {"name": dataset.name, "digest": digest.hexdigest()[:16]}
 
 
-def locked(folder: Path) -> AbstractContextManager[Any]:
+def locked(folder: Path) -> AbstractContextManager[None]:
     """Hold this to write the folder's own files. Shards that share it may start or end together."""
-    return FileLock(folder / ".lock")
+    return claimed(folder, STUDY, wait=True)
 
 
-def claim(folder: Path, kind: str, data: dict[str, str], fixed: dict[str, Any], grid: dict[str, Any]) -> None:
+def claim(folder: Path, kind: str, dataset: Dataset, fixed: dict[str, Any], grid: dict[str, Any]) -> None:
     """Start the study, or check that the folder holds this one. The `grid` may change between calls; `fixed` not."""
+    data = identity(dataset) | {"images": content_digest(dataset)}
     study = json.loads(json.dumps({"kind": kind, "data": data, "fixed": fixed, "grid": grid}))
-    check_free(folder, STUDY)
-    folder.mkdir(parents=True, exist_ok=True)
     with locked(folder):
-        if any((folder / RUNS).glob("*/*.safetensors")) or any(r["status"] != FAILED for r in results(folder).values()):
+        flip = "none" if dataset.mirror is False else RECIPES[fixed["recipe"]].flip
+        if any((folder / RUNS).glob("*/checkpoint.*")) or any(r["status"] != FAILED for r in results(folder).values()):
             _check_same(folder, study, "To start a new one, choose another --output")
-        write_json(folder / STUDY, {"format_version": FORMAT_VERSION, **study})
+            defaults = read_study(folder).get("defaults") or EARLIER_DEFAULTS | {"flip": flip}
+        else:  # it is decided here, so that all runs are augmented alike
+            decided = fixed["recipe"] == "paper" or "flip" in fixed["overrides"] or dataset.mirror is not None
+            defaults = {"flip": flip if decided or _can_mirror(dataset) else "none"}
+        write_json(folder / STUDY, {"format_version": FORMAT_VERSION, **study, "defaults": defaults})
     (folder / RESULTS).mkdir(exist_ok=True)
+
+
+def _can_mirror(dataset: Dataset) -> bool:
+    small = Preprocessing((3, symmetry.SIDE, symmetry.SIDE), "bicubic", 1.0, "squash", (0.0,) * 3, (1.0,) * 3)
+    return symmetry.can_mirror(Loader(Subset.whole(dataset, "train"), small, torch.device("cpu"), 0, stream=True))
 
 
 def read_study(folder: Path) -> dict[str, Any]:
@@ -57,6 +74,10 @@ def read_study(folder: Path) -> dict[str, Any]:
 def _check_same(folder: Path, study: dict[str, Any], advice: str) -> None:
     stored = read_study(folder)
     ours, theirs = ({"kind": s["kind"], "the data": s["data"]["digest"], **s["fixed"]} for s in (study, stored))
+    if all("images" in s["data"] for s in (study, stored)):  # the digest alone is of a sample
+        ours["the data"], theirs["the data"] = study["data"]["images"], stored["data"]["images"]
+    if all("defaults" in s for s in (study, stored)):
+        ours["defaults"], theirs["defaults"] = study["defaults"], stored["defaults"]
     for name in sorted({*ours["overrides"], *theirs["overrides"]}):
         for settings in (ours, theirs):
             settings[flag(name)] = settings["overrides"].get(name, "unset")
@@ -81,8 +102,18 @@ def results(folder: Path) -> dict[str, Result]:
 
 
 def top1(result: Result) -> float:
-    """A finished run's score: its last epoch's, unless it was scored apart."""
-    return result.get("top1", result["history"][-1]["eval_top1"])
+    """A finished run's score: that of its saved model. An older result has only the rows of its epochs."""
+    if "top1" in result:
+        return result["top1"]
+    stopped_early = result["training"].get("patience")
+    return (min(result["history"], key=lambda row: row["eval_loss"]) if stopped_early else result["history"][-1])[
+        "eval_top1"
+    ]
+
+
+def curve(result: Result) -> list[float]:
+    """A finished run's top-1 after each epoch."""
+    return [row["eval_top1"] for row in result["history"]]
 
 
 def is_settled(result: Result) -> bool:

@@ -24,13 +24,16 @@ def write_report(folder: Path, title: str, runs: dict[str, dict[str, Any]], part
     )
     lines = [f"# {title}", f"Data: {as_text(study['data']['name'])}. Runs: {counts}."]
     if finished:
-        seconds, last = sum(result["history"][-1]["seconds"] for result in finished), finished[0]["history"][-1]
+        seconds = sum(result["history"][-1]["seconds"] for result in finished)
+        side = finished[0]["history"][-1]["img_size"]
         machines = " or ".join(sorted({result["hardware"] for result in finished}))
         lines[-1] += (
             f" Training by the recipe {as_text(study['fixed']['recipe'])} took {duration(seconds)} in all, "
             f"each run on {as_text(machines)}. "
-            f"Scores are on {as_text(finished[0]['split'])} images of {last['img_size']} pixels."
+            f"Scores are on {as_text(finished[0]['split'])} images of {side} pixels."
         )
+        if repeated := max(result.get("repeated", 0) for result in finished):
+            lines[-1] += f" Up to {repeated:,} of those are copies of training images, which raises the scores."
         lines += parts
     if lost := [(name, result["status"], result["error"]) for name, result in results.items() if "error" in result]:
         lines += ["## Runs with no score", "These enter no mean.", table(["run", "status", "cause"], lost)]
@@ -47,7 +50,7 @@ def _csv(runs: dict[str, dict[str, Any]], results: dict[str, store.Result]) -> s
         last = history[-1] if history else {}
         scores = {
             "top1": history and store.top1(results[name]),
-            "best_top1": history and max(row["eval_top1"] for row in history),
+            "best_top1": history and max(store.curve(results[name])),
         }
         row = {"run": name, **columns, "status": results[name]["status"], **scores, "seconds": last.get("seconds")}
         row["lr"] = results[name].get("training", {}).get("lr")

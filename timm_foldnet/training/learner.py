@@ -4,76 +4,82 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from accelerate import Accelerator
 from accelerate.utils import broadcast
 from timm.utils import ModelEmaV3
-from torch import Tensor
+from torch import Tensor, nn
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.fast.replay import Replay
 from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.interface import TimmModel, head_modules
 from timm_foldnet.models.recompute import PreservedBuffers
-from timm_foldnet.training.hardware import guard_small_convolutions
+from timm_foldnet.run_folder.checkpoint import State
+from timm_foldnet.runtime.context import Runtime
+from timm_foldnet.training.batches import Batch
 from timm_foldnet.training.optimizers import create_optimizer
 from timm_foldnet.training.recipes import Recipe
-from timm_foldnet.training.run_folder import State
+from timm_foldnet.training.task import Classification
+from timm_foldnet.training.workarounds import guard_small_convolutions
 
 
 class Learner:
-    def __init__(self, model: Any, recipe: Recipe, accelerator: Accelerator, seed: int, recomputes: bool) -> None:
-        self.model, self.recipe, self.accelerator, self.seed = model, recipe, accelerator, seed
-        self.recomputes = recomputes
-        self.log_prior: Tensor | float = 0.0
-        if accelerator.device.type == "cpu" and accelerator.mixed_precision == "bf16":
+    def __init__(
+        self,
+        model: TimmModel,
+        task: Classification,
+        recipe: Recipe,
+        runtime: Runtime,
+        seed: int = 0,
+        recomputes: bool = False,
+    ) -> None:
+        """`recomputes` says that the model has gradient checkpointing on."""
+        self.model, self.task, self.recipe, self.runtime, self.seed = model, task, recipe, runtime, seed
+        self.accelerator, self.recomputes = runtime.accelerator, recomputes
+        if runtime.device.type == "cpu" and runtime.precision == "bfloat16":
             guard_small_convolutions(model)
-        self.average = None
-        if recipe.model_ema:  # without the warm-up, a short run's average would stay near its random start
-            self.average = ModelEmaV3(model, recipe.model_ema_decay, use_warmup=True)
-        self.best = deepcopy(model) if recipe.patience else None
-        optimizer = create_optimizer(model, recipe, accelerator.mixed_precision == "bf16")
-        self.wrapped, self.optimizer = accelerator.prepare(model, optimizer)
+        if recipe.head_only:
+            model.requires_grad_(False)
+            for head in head_modules(model):
+                head.requires_grad_()
+        # Without the warm-up, a short run's average would stay near its random start.
+        self.average = ModelEmaV3(model, recipe.model_ema_decay, use_warmup=True) if recipe.model_ema else None
+        self.best = deepcopy(model) if recipe.patience else None  # the weights of the best epoch
+        self.probe = deepcopy(model) if recipe.fit_head and not recipe.head_only else None  # those before any step
+        optimizer = create_optimizer(model, recipe, runtime.precision == "bfloat16")
+        self.accelerator.gradient_accumulation_steps = recipe.grad_accum_steps
+        self.wrapped, self.optimizer = self.accelerator.prepare(model, optimizer)
         # In the other cases the host takes part in a pass, or may.
-        alone = accelerator.num_processes == recipe.grad_accum_steps == 1 and not accelerator.scaler
+        alone = runtime.processes == recipe.grad_accum_steps == 1 and not self.accelerator.scaler
         recordable = isinstance(model, FoldNet) and not model.grad_checkpointing and self.wrapped is model
-        self.replay = Replay(model) if accelerator.device.type == "cuda" and alone and recordable else None
+        self.replay = Replay(model) if runtime.device.type == "cuda" and alone and recordable else None
 
     @property
-    def latest(self) -> Any:
+    def latest(self) -> TimmModel:
         """The model to evaluate."""
-        return self.average.module if self.average else self.model
+        return cast(TimmModel, self.average.module) if self.average else self.model
 
-    @property
-    def result(self) -> Any:
-        """The model to save."""
-        return self.latest if self.best is None else self.best
-
-    def balance(self, labels: np.ndarray) -> None:
-        """Add the classes' log frequencies to the logits in the loss, so that the model need not learn them."""
-        counts = np.bincount(labels, minlength=self.model.num_classes).clip(min=1)
-        self.log_prior = torch.tensor(np.log(counts / counts.max()), dtype=torch.float32).to(self.accelerator.device)
-
-    def step(self, step: int, lr_factor: float, batches: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
-        """One optimizer step. Returns this process's summed loss, hits and images, without waiting for the device."""
+    def step(self, step: int, lr_factor: float, batches: Iterator[Batch]) -> Tensor:
+        """One optimizer step. Returns this process's `task.sums`, without waiting for the device."""
         recipe, accelerator = self.recipe, self.accelerator
         # Dropout depends on the step alone, so there is no random state to save.
-        seed = int(np.random.SeedSequence([self.seed, step, accelerator.process_index]).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        if accelerator.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        self.runtime.seed(
+            int(np.random.SeedSequence([self.seed, step, accelerator.process_index]).generate_state(1)[0])
+        )
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor
         if self.model.training == recipe.head_only:  # a frozen trunk keeps its BatchNorm statistics too
             self.wrapped.train(not recipe.head_only)
 
         sums = torch.zeros(3, device=accelerator.device)
-        for remaining in reversed(range(recipe.grad_accum_steps)):
-            with accelerator.no_sync(self.wrapped) if remaining else nullcontext():
-                sums += self.replay(self._pass, *next(batches)) if self.replay else self._pass(*next(batches))
+        for _ in range(recipe.grad_accum_steps):
+            batch = next(batches)
+            inputs = batch.images, self.task.targets(batch.labels, batch.mixed)
+            with accelerator.accumulate(self.wrapped):
+                sums += self.replay(self._forward_backward, *inputs) if self.replay else self._forward_backward(*inputs)
         if recipe.clip_grad:
             accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip_grad)
         self.optimizer.step()
@@ -82,23 +88,21 @@ class Learner:
             self.average.update(self.model, step + 1)
         return sums
 
-    def _pass(self, images: Tensor, targets: Tensor) -> Tensor:
-        recipe, accelerator = self.recipe, self.accelerator
-        logits = self.wrapped(images)
-        loss = F.cross_entropy(logits + self.log_prior, targets, label_smoothing=recipe.smoothing)
+    def _forward_backward(self, images: Tensor, targets: Tensor) -> Tensor:
+        logits = self.wrapped(images)  # (image, class)
+        loss = self.task.loss(logits, targets)
         # timm's checkpointing runs layers again in the backward pass, which would move their statistics twice.
         with PreservedBuffers(self.model) if self.recomputes else nullcontext():
-            # Accelerate divides by its own count of accumulation steps, which a launcher's config may set.
-            accelerator.backward(loss * (accelerator.gradient_accumulation_steps / recipe.grad_accum_steps))
-        hits = targets.gather(1, logits.detach().argmax(1, keepdim=True)).sum()
-        return torch.stack([loss.detach() * len(images), hits, hits.new_full((), len(images))])
+            self.accelerator.backward(loss)
+        return self.task.sums(logits, targets, loss)
 
     def share_statistics(self) -> None:
         """Give every process the first one's BatchNorm statistics, which are the ones that get saved."""
         broadcast([*self.model.buffers(), *(self.average.buffers() if self.average else ())])
 
-    def _modules(self) -> dict[str, Any]:
-        modules = {"model": self.model, "average": self.average and self.average.module, "best": self.best}
+    def _modules(self) -> dict[str, nn.Module]:
+        average = self.average.module if self.average else None
+        modules = {"model": self.model, "average": average, "best": self.best, "probe": self.probe}
         return {name: module for name, module in modules.items() if module is not None}
 
     def snapshot(self, state: State) -> dict[str, Tensor]:

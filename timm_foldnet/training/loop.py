@@ -1,159 +1,141 @@
-"""The training loop."""
+"""The training loop: steps, the score after each epoch, and saving."""
 
 import math
-import statistics
 import time
-from collections.abc import Iterator
 from contextlib import closing
-from itertools import pairwise
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from torch import Tensor
 
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.errors import Diverged
+from timm_foldnet.inference.scoring import Scores, classify
+from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.storage import save_model
-from timm_foldnet.training import run_folder
+from timm_foldnet.run_folder.checkpoint import State, epochs_since_best, stopped_early, write_checkpoint
+from timm_foldnet.run_folder.folder import CURVES, RunFolder
+from timm_foldnet.runtime.stopping import Stop
+from timm_foldnet.training import schedule
 from timm_foldnet.training.batches import Batches
 from timm_foldnet.training.display import Display
-from timm_foldnet.training.evaluation import score
 from timm_foldnet.training.learner import Learner
-from timm_foldnet.training.plan import Plan
-from timm_foldnet.training.run_folder import State
-from timm_foldnet.training.stopping import Stop
 
 # Reading the loss makes a GPU, or the other processes, wait. There it is read once in this many steps.
 SYNC_STEPS = 16
+PLOT_SECONDS = 60
 
 
 class Loop:
-    def __init__(
-        self, plan: Plan, learner: Learner, batches: Batches, monitor: Loader, state: State, accelerator: Accelerator
-    ) -> None:
-        self.plan, self.learner, self.batches, self.monitor = plan, learner, batches, monitor
-        self.state, self.accelerator = state, accelerator
-        self.display = Display(batches.steps, plan.recipe.epochs, accelerator.is_main_process)
+    def __init__(self, learner: Learner, batches: Batches, validation: Loader, state: State, folder: RunFolder) -> None:
+        self.learner, self.batches, self.validation, self.state = learner, batches, validation, state
+        self.folder, self.recipe, self.runtime = folder, learner.recipe, learner.runtime
+        self.steps = schedule.total_steps(self.recipe, len(batches.loader.subset))
         self.saved_step = state.step
         self.plotted = -math.inf
 
     @property
     def finished(self) -> bool:
-        early = self.state.step % self.batches.steps_per_epoch == 0
-        early = early and run_folder.stopped_early(self.state.history, self.plan.recipe.patience)
-        return early or self.state.step == self.batches.steps
+        state, side = self.state, max(self.batches.size)
+        between_epochs = state.step % self.batches.steps_per_epoch == 0
+        return state.step == self.steps or (between_epochs and stopped_early(state.history, side, self.recipe.patience))
+
+    @property
+    def kept(self) -> TimmModel:
+        """The model to save: with early stopping the best so far, once an epoch has ended at the full image size."""
+        has_best = epochs_since_best(self.state.history, max(self.batches.size)) is not None
+        return self.learner.best if self.learner.best is not None and has_best else self.learner.latest
 
     def run(self, stop: Stop, checkpoint_interval: float) -> None:
         """Train until the schedule ends or `stop` asks, and save."""
-        with closing(self.batches.starting_at(self.state.step)) as stream:
-            self._run(stream, stop, checkpoint_interval)
-
-    def _run(self, stream: Iterator[tuple[Tensor, Tensor]], stop: Stop, checkpoint_interval: float) -> None:
-        state, batches, accelerator = self.state, self.batches, self.accelerator
-        alone_on_cpu = accelerator.device.type == "cpu" and accelerator.num_processes == 1
-        pace = _Pace(batches)
-        pending = torch.zeros(5, device=accelerator.device)  # loss, hits, images, wish to stop, wish to save
+        state, runtime, epoch_steps = self.state, self.runtime, self.batches.steps_per_epoch
+        on_cpu = runtime.device.type == "cpu"
+        pending = torch.zeros(5, device=runtime.device)  # loss, hits, images, wish to stop, wish to save
         last_saved = last_read = time.monotonic()
-        while not self.finished:
-            lr_factor = self.plan.recipe.lr_factor(state.step, batches.steps_per_epoch)
-            pending[:3] += self.learner.step(state.step, lr_factor, stream)
-            state.step += 1
-            epoch_over = state.step % batches.steps_per_epoch == 0
-            if not (alone_on_cpu or epoch_over or state.step % SYNC_STEPS == 0):
-                continue
+        with closing(self.batches.starting_at(state.step)) as batches, Display(self.batches, self.steps) as display:
+            while not self.finished:
+                lr_factor = schedule.lr_factor(self.recipe, state.step, epoch_steps)
+                pending[:3] += self.learner.step(state.step, lr_factor, batches)
+                state.step += 1
+                epoch_over = state.step % epoch_steps == 0
+                if not ((on_cpu and runtime.processes == 1) or epoch_over or state.step % SYNC_STEPS == 0):
+                    continue
 
-            pending[3] += stop.wanted()
-            pending[4] += time.monotonic() - last_saved > checkpoint_interval
-            *sums, stopping, saving = accelerator.reduce(pending, "sum").tolist()
-            pending.zero_()
-            self._require_finite(math.isfinite(sums[0]), "loss")
-            state.sums = [total + part for total, part in zip(state.sums, sums, strict=True)]
-            self.display.update(state.step, state.sums, *pace.update(state.step))
-            if epoch_over:
-                self._finish_epoch(lr_factor, time.monotonic() - last_read)
-            state.seconds += time.monotonic() - last_read
-            last_read = time.monotonic()
-            last = bool(stopping) or self.finished
-            if last or saving or (epoch_over and accelerator.device.type == "cpu"):  # a GPU's epoch may take a second
-                self.save(last)
-                last_saved = time.monotonic()
-            if stopping:
-                break
+                pending[3] += stop.wanted()
+                pending[4] += time.monotonic() - last_saved > checkpoint_interval
+                *sums, stopping, saving = runtime.sum(pending).tolist()
+                pending.zero_()
+                self._require_finite(math.isfinite(sums[0]), "loss")
+                state.sums = [total + part for total, part in zip(state.sums, sums, strict=True)]
+                display.update(state.step, state.sums)
+                if epoch_over:
+                    display.clear()
+                    scores, size = self._validate()
+                state.seconds += time.monotonic() - last_read
+                last_read = time.monotonic()
+                if epoch_over:
+                    display.epoch(self.record_epoch(scores, size, lr_factor), self.validation.subset.name)
+                if stopping or saving or self.finished or (epoch_over and on_cpu):  # a GPU's epoch may take a second
+                    self.save(last=bool(stopping) or self.finished)
+                    last_saved = time.monotonic()
+                if stopping:
+                    break
 
-    def _finish_epoch(self, lr_factor: float, unbooked_seconds: float) -> None:
-        plan, state, started = self.plan, self.state, time.monotonic()
+    def _validate(self) -> tuple[Scores, tuple[int, int]]:
+        """While images are still small, the model is scored at the size that it has been learning."""
         self.learner.share_statistics()
-        labels, rows = plan.monitor.split.labels, plan.monitor.rows
-        # While images are still small, the model is scored at the size that it has been learning.
-        done = 1 if state.step == self.batches.steps else (state.step - 1) / self.batches.steps
-        size = plan.recipe.image_size(plan.preprocessing.input_size[1:], done)
-        model, accelerator = self.learner.latest, self.accelerator
-        scores = score(model, self.monitor, labels, rows, plan.preprocessing, accelerator, size=size).summary()
-        self._require_finite(math.isfinite(scores["loss"]), f"{plan.monitor.name} loss")
+        done = 1 if self.state.step == self.steps else (self.state.step - 1) / self.steps
+        size = schedule.image_size(self.recipe, self.batches.size, done)
+        outcomes = classify(self.learner.latest, self.validation, self.runtime, size=size)
+        self._require_finite(math.isfinite(outcomes.losses.sum()), f"{self.validation.subset.name} loss")
+        return Scores.of(
+            outcomes, self.validation.subset.name, [str(i) for i in range(self.learner.task.classes)]
+        ), size
+
+    def record_epoch(self, scores: Scores, size: tuple[int, int], lr_factor: float) -> dict[str, Any]:
+        state = self.state
         loss, hits, images = state.sums
         row: dict[str, Any] = {
-            "epoch": state.step // self.batches.steps_per_epoch,
+            "epoch": len(state.history) + 1,
             "step": state.step,
-            "lr": plan.recipe.lr * lr_factor,
+            "lr": self.recipe.lr * lr_factor,
             "img_size": max(size),
             "train_loss": loss / images,
             "train_top1": 100 * hits / images,
             "train_samples": round(images),
-            **{f"eval_{key}": scores[key] for key in ("loss", "top1", "top5", "samples")},
-            "processes": self.accelerator.num_processes,
-            "seconds": state.seconds + unbooked_seconds + time.monotonic() - started,
+            **{f"eval_{key}": getattr(scores, key) for key in ("loss", "top1", "top5", "samples")},
+            "processes": self.runtime.processes,
+            "seconds": state.seconds,
         }
         state.history.append(row)
-        if self.learner.best is not None and not run_folder.epochs_since_best(state.history):
-            self.learner.best.load_state_dict(model.state_dict())
         state.sums = [0.0, 0.0, 0.0]
-        self.accelerator.log(row, step=state.step)
-        self.display.epoch(row, plan.monitor.name)
+        if self.learner.best is not None and epochs_since_best(state.history, max(self.batches.size)) == 0:
+            self.learner.best.load_state_dict(self.learner.latest.state_dict())
+        self.runtime.accelerator.log(row, step=state.step)
+        return row
 
     def save(self, last: bool) -> None:
+        """Write the checkpoint, and then the files that follow from it."""
         self.learner.share_statistics()
         tensors = self.learner.snapshot(self.state)
         weights = (value.flatten() for key, value in tensors.items() if key.startswith("model/"))
         self._require_finite(bool(torch.cat([value.float() for value in weights]).isfinite().all()), "model")
-        if self.accelerator.is_main_process:
-            run_folder.write_checkpoint(self.plan.folder, tensors, self.state)
-            self.publish(last)
+        if self.runtime.is_main:
+            write_checkpoint(self.folder.checkpoint, tensors, self.state)
+            save_model(self.kept, self.folder.path)
+            self.write_history(last)
         self.saved_step = self.state.step
 
-    def publish(self, last: bool) -> None:
-        """Write the files that follow from the checkpoint."""
+    def write_history(self, plot: bool) -> None:
         from timm_foldnet.training.plots import plot_curves
 
-        plan, history = self.plan, self.state.history
-        save_model(self.learner.result, plan.folder, plan.labels, plan.preprocessing)
-        run_folder.write_metrics(plan.folder, history)
-        if history and (last or time.monotonic() - self.plotted > 60):
-            plot_curves(history, plan.monitor.name, plan.folder / run_folder.CURVES)
+        self.folder.write_history(self.state.history)
+        if self.state.history and (plot or time.monotonic() - self.plotted > PLOT_SECONDS):
+            plot_curves(self.state.history, self.validation.subset.name, self.folder.path / CURVES)
             self.plotted = time.monotonic()
 
     def _require_finite(self, finite: bool, what: str) -> None:
         if not finite:
-            kept = f"{self.plan.folder} keeps the state of step {self.saved_step}"
+            kept = f"{self.folder.path} keeps the state of step {self.saved_step}"
             raise Diverged(
                 f"the {what} was not finite by step {self.state.step}; {kept}. Try a lower --lr with another --output"
             )
-
-
-class _Pace:
-    """Speed and time left, from recent steps. A step's cost is taken to follow the area of its images."""
-
-    def __init__(self, batches: Batches) -> None:
-        self.batches = batches
-        full = batches.preprocessing.input_size[1:]
-        self.areas = [math.prod(batches.recipe.image_size(full, i / 100)) for i in range(100)]
-        self.marks: list[tuple[float, int]] = []
-
-    def update(self, step: int) -> tuple[float, float]:
-        now, steps = time.monotonic(), self.batches.steps
-        self.marks = [*self.marks[-30:], (now, step)]
-        # The median leaves out the pauses to compile, evaluate and save.
-        per_step = statistics.median([(b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(self.marks)] or [0.0])
-        ahead = self.areas[min(99, 100 * step // steps) :]
-        left = per_step * (steps - step) * sum(ahead) / len(ahead) / ahead[0]
-        return self.batches.images_per_step / per_step if per_step else 0.0, left

@@ -2,17 +2,16 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
-from accelerate import Accelerator
 
 from timm_foldnet.models.recompute import PreservedBuffers
+from timm_foldnet.runtime.context import Runtime
 from timm_foldnet.runtime.machine import local_processes
 
 
-def activation_bytes(model: Any, images: torch.Tensor) -> int:
+def activation_bytes(model: torch.nn.Module, images: torch.Tensor) -> int:
     """The memory that a forward pass over `images` keeps for its backward pass."""
     sizes: dict[int, int] = {}
 
@@ -38,9 +37,9 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def batch_fits(model: Any, input_size: tuple[int, ...], batch: int, accelerator: Accelerator) -> bool:
+def batch_fits(model: torch.nn.Module, input_size: tuple[int, ...], batch: int, runtime: Runtime) -> bool:
     """Estimated from the activations of two and of four images, leaving room for the optimizer and for slack."""
-    with accelerator.autocast():
-        two, four = (activation_bytes(model, torch.zeros(n, *input_size, device=accelerator.device)) for n in (2, 4))
+    with runtime.autocast():
+        two, four = (activation_bytes(model, torch.zeros(n, *input_size, device=runtime.device)) for n in (2, 4))
     weights = sum(p.nbytes for p in model.parameters())
-    return (four - two) / 2 * batch + 6 * weights < 0.7 * free_bytes(accelerator.device)
+    return (four - two) / 2 * batch + 6 * weights < 0.7 * free_bytes(runtime.device)

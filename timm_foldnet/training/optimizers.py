@@ -1,6 +1,7 @@
 """Building the optimizer. Each parameter group keeps its `peak_lr`, which the schedule scales."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.models.interface import head_modules
 from timm_foldnet.training.recipes import Recipe
 
 _QUINTIC = [(3.4445, -4.7750, 2.0315)]  # the coefficients of Muon's authors
@@ -53,19 +55,15 @@ class StackedMuon(torch.optim.Optimizer):
         adamw(parameters, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings)
 
 
-def head_parameters(model: Any) -> set[Tensor]:
-    head = model.get_classifier()
-    return {p for part in (head if isinstance(head, tuple) else (head,)) for p in part.parameters()}
-
-
-def _channel_mixers(model: Any) -> set[Tensor]:
+def _channel_mixers(model: nn.Module) -> set[Tensor]:
     """The weights of hidden linear layers and dense convolutions."""
     layers = (m for m in model.modules() if isinstance(m, nn.Linear | nn.Conv2d) and getattr(m, "groups", 1) == 1)
-    return {layer.weight for layer in layers if layer.weight.shape[1] > 4} - head_parameters(model)
+    head = {parameter for module in head_modules(model) for parameter in module.parameters()}
+    return {layer.weight for layer in layers if layer.weight.shape[1] > 4} - head
 
 
-def create_optimizer(model: Any, recipe: Recipe, bf16: bool) -> torch.optim.Optimizer:
-    exempt = model.no_weight_decay() if hasattr(model, "no_weight_decay") else ()
+def create_optimizer(model: nn.Module, recipe: Recipe, bf16: bool) -> torch.optim.Optimizer:
+    exempt: Collection[str] = getattr(model, "no_weight_decay", tuple)()
     if recipe.layer_decay < 1:
         groups = param_groups_layer_decay(
             model, recipe.weight_decay, no_weight_decay_list=exempt, layer_decay=recipe.layer_decay

@@ -1,110 +1,113 @@
-"""Training the zoo's queue: fit each schedule to its budget, train in slices, and shelve the result."""
+"""The zoo's checkpoints as jobs for the queue: train each, in as many slices as it takes, and add it to the zoo."""
 
-import shlex
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from timm_foldnet.data.sources import open_dataset
+from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import read_json, write_json
+from timm_foldnet.models import storage, weights
 from timm_foldnet.models.registry import grow
-from timm_foldnet.models.weights import FORMAT_VERSION, WEIGHTS, read_records
-from timm_foldnet.training import hardware
-from timm_foldnet.training.options import Options
-from timm_foldnet.training.pacing import epoch_seconds
-from timm_foldnet.training.recipes import flag
+from timm_foldnet.models.weights import RECORD, WEIGHTS, read_records
+from timm_foldnet.options import RuntimeOptions
+from timm_foldnet.runtime.context import open_runtime
+from timm_foldnet.runtime.launcher import is_first_process
+from timm_foldnet.training.jobs import QueueOptions, SharedData
+from timm_foldnet.training.options import TrainOptions
 from timm_foldnet.training.run import train
-from timm_foldnet.zoo import shelf
-from timm_foldnet.zoo.catalogue import DATA, IMPROVING, Entry
-
-SCHEDULE = "schedule.json"
+from timm_foldnet.zoo import catalogue
+from timm_foldnet.zoo.catalogue import Entry
+from timm_foldnet.zoo.checkpoints import add_checkpoint
 
 
 @dataclass(frozen=True)
-class Job:
+class ZooOptions:
     hub: Path
     work: Path
-    sources: dict[str, str]  # where to find each of the catalogue's datasets
-    budget: float | None = None  # seconds for each checkpoint, in place of its own
-    epochs: int | None = None  # in place of fitting to a budget
-    time_limit: float | None = None
-    improve: bool = False  # continue from the checkpoints that the zoo already has
+    data: dict[str, SharedData]  # by the catalogue's names
+    length: dict[str, Any] = field(default_factory=dict)  # budget or epochs, in place of each entry's own
+    improve: bool = False  # continue from the checkpoints that exist already
     again: bool = False  # train those from the start
 
-
-def work_through(entries: Sequence[Entry], job: Job) -> Iterator[str]:
-    """Yields a line about each entry. Ends early at the time limit or on a signal."""
-    deadline = None if job.time_limit is None else time.monotonic() + job.time_limit
-    shelf.recover(job.hub)
-    begun = False  # even the shortest slice takes a step
-    for entry in entries:
-        held, folder = read_records(job.hub), job.work / entry.name
-        source = job.sources.get(entry.data) or DATA[entry.data].source
-        if entry.name in held and (job.improve or job.again):  # each challenge to a checkpoint has its own folder
-            digest = held[entry.name]["sha256"][WEIGHTS][:8]
-            folder = job.work / f"{entry.name}-{'from' if job.improve else 'against'}-{digest}"
-        elif entry.name in held:
-            yield f"{entry.name}: in the zoo already; --improve continues from it, and --again starts afresh"
-            continue
-        start = entry.name if entry.name in held and job.improve else entry.start
-        if source is None:
-            yield f"{entry.name}: skipped, it needs --data {entry.data}=SOURCE"
-        elif entry.needs_gpu and not torch.cuda.is_available():
-            yield f"{entry.name}: skipped, it needs a GPU"
-        elif start and start not in held:
-            yield f"{entry.name}: skipped, it grows from {start}, which is not in the zoo"
-        elif begun and deadline is not None and time.monotonic() >= deadline:
-            yield "Reached the time limit. Run the same command to continue."
-            return
-        else:
-            options, begun = _options(entry, job, folder, source, start), True
-            outcome = train(replace(options, time_limit=None if deadline is None else deadline - time.monotonic()))
-            if not outcome.finished:
-                yield f"{entry.name}: saved at step {outcome.step} of {outcome.steps}. Run the same command to go on."
-                return
-            earlier = held[start]["training"] if start else []
-            yield shelf.admit(job.hub, entry, outcome.folder, earlier, open_dataset(source), hardware.start("float32"))
-            if outcome.signal:
-                return
+    def find(self, name: str) -> Path | None:
+        """A checkpoint's folder in this zoo, or else in the package."""
+        return next((hub / name for hub in (self.hub, weights.HUB) if name in read_records(hub)), None)
 
 
-def _options(entry: Entry, job: Job, folder: Path, source: str, start: str | None) -> Options:
-    """The entry's options. Its schedule is fitted once and stored, so that every slice follows the same one."""
-    accelerator = hardware.start(hardware.choose_precision("auto"))
-    overrides = entry.overrides | (IMPROVING if start == entry.name else {})
-    model = str(folder / "start") if start else entry.architecture
-    options = Options(model, source, entry.recipe, overrides, img_size=entry.img_size, output=folder / "run")
-    planned = (folder / SCHEDULE).exists()
-    accelerator.wait_for_everyone()
-    if not planned:
-        if start and accelerator.is_main_process:
-            shelf.save(grow(shelf.load(job.hub, start), entry.architecture), Path(model), half=False)
-        accelerator.wait_for_everyone()
-        budget = job.budget or (entry.minutes and 60 * entry.minutes)
-        epochs = job.epochs or (budget and max(1, int(budget / epoch_seconds(options, accelerator))))
-        if accelerator.is_main_process:
-            folder.mkdir(parents=True, exist_ok=True)
-            settings = overrides | ({"epochs": epochs} if epochs else {})
-            asked = {"budget": job.budget, "epochs": job.epochs}
-            write_json(folder / SCHEDULE, {"format_version": FORMAT_VERSION, "asked": asked, "settings": settings})
-        accelerator.wait_for_everyone()
-    schedule = read_json(folder / SCHEDULE, FORMAT_VERSION)
-    if (job.budget or job.epochs) and schedule["asked"] != {"budget": job.budget, "epochs": job.epochs}:
-        raise FoldNetError(
-            f"{folder} was begun with another --budget or --epochs. Leave both out, or choose a new --work"
-        )
-    return replace(options, overrides=schedule["settings"], command=_command(entry, start, schedule["settings"]))
+@dataclass(frozen=True)
+class CheckpointJob:
+    entry: Entry
+    zoo: ZooOptions
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    def run(self, queue: QueueOptions) -> None:
+        line = self._run(queue)
+        if is_first_process():
+            print(f"{self.name}: {line}", flush=True)
+
+    def _run(self, queue: QueueOptions) -> str:
+        entry, zoo, folder = self.entry, self.zoo, self.zoo.work / self.name
+        held = self.name in read_records(zoo.hub)
+        existing = zoo.find(self.name) if held or zoo.improve else None
+        if existing and not (zoo.improve or zoo.again):
+            return "in the zoo already; --improve continues from it, and --again starts afresh"
+        if zoo.improve and not existing:
+            return "skipped, there is no such checkpoint to improve. Leave --improve out to train it"
+        if existing:  # each challenge to a checkpoint has its own folder
+            digest = read_json(existing / RECORD)["sha256"][WEIGHTS][:8]
+            folder = zoo.work / f"{self.name}-{'from' if zoo.improve else 'against'}-{digest}"
+        start = existing if zoo.improve else zoo.find(entry.start) if entry.start else None
+        if entry.data not in zoo.data:
+            return f"skipped, it needs --data {entry.data}=SOURCE"
+        if entry.needs_gpu and not torch.cuda.is_available():
+            return "skipped, it needs a GPU"
+        if entry.start and not start:
+            return f"skipped, it starts from {entry.start}, which is not in the zoo"
+
+        data = zoo.data[entry.data]
+        options = queue.for_run(self._options(folder, start, data.dataset), folder / "run")
+        if options.resume:  # the run checks that a length which was given is its own
+            options = replace(options, **zoo.length)
+        elif start:
+            _write_start(start, entry.architecture, folder / "start")
+        result = train(replace(options, data=data.source), data.dataset)
+        if not result.finished:
+            return f"saved at step {result.step} of {result.steps}. Run the same command to go on."
+        # Its starting point may have been replaced since the run began, so its record was kept with the run.
+        origin = next((place for place in (folder / "start", start) if place and (place / RECORD).exists()), None)
+        with open_runtime(RuntimeOptions(threads=queue.threads)) as runtime:
+            return add_checkpoint(zoo.hub, entry, result, origin, start, data.dataset, runtime)
+
+    def _options(self, folder: Path, start: Path | None, dataset: Dataset) -> TrainOptions:
+        options = {"recipe": "fast", **self.entry.options}
+        if self.zoo.length:
+            options |= {"budget": None, "epochs": None} | self.zoo.length
+        if start and start.name.partition(".")[0] == self.entry.architecture:
+            options |= catalogue.CONTINUING
+        # Trained weights have seen every training image, and a val split is what the zoo is scored on.
+        if options["recipe"] != "paper" and (start or dataset.scored_on != "test"):
+            options["calibrate"] = False
+        return TrainOptions(str(folder / "start") if start else self.entry.architecture, **options)
 
 
-def _command(entry: Entry, start: str | None, settings: dict[str, Any]) -> str:
-    """The same run as a line for train.py."""
-    words = ["accelerate", "launch", "train.py", "--model", "start" if start else entry.architecture]
-    words += ["--data", entry.data, "--recipe", entry.recipe]
-    settings = settings | ({"img_size": entry.img_size} if entry.img_size else {})
-    words += [word for name, value in settings.items() for word in (flag(name), str(value))]
-    return shlex.join(words)
+def _write_start(checkpoint: Path, architecture: str, folder: Path) -> None:
+    with open_runtime() as runtime:
+        if runtime.is_main:
+            storage.save_model(grow(storage.create(str(checkpoint), True), architecture), folder)
+            write_json(folder / RECORD, read_json(checkpoint / RECORD))
+        runtime.accelerator.wait_for_everyone()
+
+
+def jobs_for(names: list[str], zoo: ZooOptions) -> list[CheckpointJob]:
+    """`names` are of checkpoints or of whole queues."""
+    known = {name: (entry,) for name, entry in catalogue.entries().items()} | catalogue.QUEUES
+    if unknown := [name for name in names if name not in known]:
+        choices = ", ".join([*catalogue.QUEUES, *(entry.name for entry in catalogue.QUEUES["zoo"])])
+        raise FoldNetError(f"no queue or checkpoint is called {unknown[0]!r}. Choose from: {choices}")
+    return [CheckpointJob(entry, zoo) for name in names for entry in known[name]]

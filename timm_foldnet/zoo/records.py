@@ -1,6 +1,5 @@
 """A checkpoint's record: the facts from which every card and table is written."""
 
-import json
 import re
 import shlex
 from copy import deepcopy
@@ -11,14 +10,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.files import read_json
+from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.weights import CONFIG, FORMAT_VERSION, WEIGHTS, sha256
-from timm_foldnet.training import run_folder
+from timm_foldnet.run_folder.checkpoint import epochs_since_best
+from timm_foldnet.run_folder.folder import RunFolder
 
 Record = dict[str, Any]
 
 
-def describe_model(model: Any) -> Record:
+def describe_model(model: TimmModel) -> Record:
     size = list(model.pretrained_cfg["input_size"])
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         deepcopy(model).to("meta").eval()(torch.zeros(1, *size, device="meta"))
@@ -37,34 +37,69 @@ def hashes(folder: Path) -> dict[str, str]:
     return {name: sha256(folder / name) for name in (CONFIG, WEIGHTS) if (folder / name).is_file()}
 
 
-def read_run(folder: Path) -> tuple[Record, Record]:
-    """How a finished run was trained, and the metrics of the epoch that it kept."""
-    run = read_json(folder / run_folder.RUN, run_folder.FORMAT_VERSION)
-    rows = [json.loads(line) for line in (folder / run_folder.METRICS).read_bytes().splitlines()]
-    patience = run["training"].get("patience", 0)
-    if len(rows) < run["training"]["epochs"] and not run_folder.stopped_early(rows, patience):
-        raise FoldNetError(f"{folder} has finished {len(rows)} of {run['training']['epochs']} epochs. Resume it first")
-    training = {
-        "command": without_paths(run["command"]),
-        "recipe": run["training"] | {"epochs": len(rows)},
-        "images": run["data"]["training images"],
-        "hardware": run["hardware"],
-        "seconds": round(rows[-1]["seconds"]),
+def check_hashes(folder: Path, record: Record) -> None:
+    actual = hashes(folder)
+    if changed := [name for name, digest in record["sha256"].items() if actual.get(name) != digest]:
+        raise FoldNetError(f"{folder / changed[0]} is missing, or its SHA-256 is not the recorded one. Get a new copy")
+
+
+def stages(record: Record) -> list[Record]:
+    """How a checkpoint was trained. A stage that does not name its data had the record's."""
+    return [{"data": record["data"]["title"]} | stage for stage in record["training"]]
+
+
+def training_stage(folder: Path) -> Record:
+    """How a finished run was trained."""
+    run = RunFolder(folder)
+    if position := run.unfinished_at():
+        raise FoldNetError(f"{folder} is an unfinished run, at {position}. Resume it first")
+    settings, history = run.read_settings(), run.read_history()
+    best = max(history, key=lambda row: row["eval_top1"])
+    return {
+        "command": without_paths(settings["command"]),
+        "recipe": settings["training"] | {"epochs": len(history) if settings["steps"] else 0},
+        "images": settings["train_images"],
+        "hardware": settings["hardware"],
+        "seconds": round(history[-1]["seconds"]),
+        "best_epoch": {"epoch": best["epoch"], "top1": best["eval_top1"], "split": settings["split"]},
     }
-    return training, {**run_folder.kept_row(rows, patience), "dataset": run["dataset"], "split": run["split"]}
 
 
-def describe_run(folder: Path, model: Any, name: str) -> Record:
-    """The record of a user's own run."""
-    training, last = read_run(folder)
+def describe_run(folder: Path, model: TimmModel, name: str) -> Record:
+    """The record of a user's own finished run."""
+    run = RunFolder(folder)
+    settings, result = run.read_settings(), run.read_result()
+    if result is None:  # a folder of format 1 has only the score of the epoch that it kept
+        history, side = run.read_history(), max(settings["preprocessing"]["input_size"][1:])
+        row = history[-1 - ((settings["training"]["patience"] and epochs_since_best(history, side)) or 0)]
+        scores = {key: row[f"eval_{key}"] for key in ("top1", "top5", "loss", "samples")}
+        result = {"scores": scores | {"split": settings["split"]}, "calibration": None}
     return {
         **describe_model(model),
         "name": name,
-        "data": {"title": last["dataset"], "split": last["split"]},
-        "scores": {key: last[f"eval_{key}"] for key in ("top1", "top5", "loss", "samples")},
-        "training": [training],
+        "labels": model.pretrained_cfg["label_names"],
+        "base_model": model.base_model,
+        "data": {
+            "title": settings["dataset"],
+            "split": result["scores"]["split"],
+            "license": model.pretrained_cfg.get("license"),
+        },
+        "scores": {key: value for key, value in result["scores"].items() if key != "per_class"},
+        "calibration": result["calibration"],
+        "training": [training_stage(folder)],
         "sha256": hashes(folder),
     }
+
+
+def with_data(command: str, name: str) -> str:
+    """A command with the catalogue's name for its data, and without what concerned only the machine that ran it."""
+    words, kept = iter(shlex.split(command)), []
+    for word in words:
+        if word in ("--output", "--threads", "-j", "--data"):
+            next(words)
+        else:
+            kept.append(word)
+    return shlex.join([*kept, "--data", name])
 
 
 def without_paths(command: str) -> str:

@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from huggingface_hub import CommitOperationAdd, HfApi, constants, hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub import CommitOperationAdd, HfApi, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id
-from timm.models._hub import hf_split
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_free, read_json, replacing, write_bytes, write_json
 from timm_foldnet.models import storage
 from timm_foldnet.models.weights import CONFIG, FORMAT_VERSION, PUBLISHED, RECORD, WEIGHTS
-from timm_foldnet.training.run_folder import RUN
-from timm_foldnet.zoo import cards, records, shelf
+from timm_foldnet.private import hf_split
+from timm_foldnet.run_folder.folder import RUN
+from timm_foldnet.zoo import cards, records
 
 CARD = "README.md"
 
@@ -56,17 +56,14 @@ def _stage(folder: Path, repo: str, staged: Path) -> None:
     """The repo's files. Nothing else of a run folder goes up: its checkpoint and run.json stay private."""
     if (folder / RECORD).is_file():
         record = read_json(folder / RECORD, FORMAT_VERSION)
-        shelf.check_hashes(folder, record)
+        records.check_hashes(folder, record)
     elif (folder / RUN).is_file():
-        records.read_run(folder)  # an unfinished run may have no model yet
+        records.training_stage(folder)  # an unfinished run may have no model yet
         record = records.describe_run(folder, storage.create(str(folder), True), repo.partition("/")[2])
     else:
         raise FoldNetError(f"{folder} is neither a run folder nor a checkpoint of the zoo. Give one of those")
-    if (folder / WEIGHTS).is_file():
-        shutil.copyfile(folder / WEIGHTS, staged / WEIGHTS)
-    else:  # on the Hub, a grown checkpoint has its weights like any other
-        shelf.save(shelf.load(folder.parent, folder.name), staged, half=True)
-    shutil.copyfile(folder / CONFIG, staged / CONFIG)
+    for name in (WEIGHTS, CONFIG):
+        shutil.copyfile(folder / name, staged / name)
     write_json(staged / RECORD, record | {"sha256": records.hashes(staged)})
     write_bytes(staged / CARD, cards.repo_card(record, repo).encode())
 
@@ -79,7 +76,8 @@ def push(folder: Path, repo: str, private: bool = False, dry_run: bool = False) 
         files = sorted(Path(scratch).iterdir())
         if dry_run:
             listing = ", ".join(f"{file.name} ({file.stat().st_size:,} bytes)" for file in files)
-            return f"Would push to {repo} ({'private' if private else 'public'} if new): {listing}"
+            card = Path(scratch, CARD).read_text(encoding="utf-8")
+            return f"Would push to {repo} ({'private' if private else 'public'} if new): {listing}\n\n{card}"
         with _hub_errors(f"push to {repo}"):
             api = HfApi()
             api.create_repo(repo, private=private or None, exist_ok=True)
@@ -103,10 +101,13 @@ def pull(name: str, output: Path | None = None) -> Path:
         for optional in (RECORD, CARD):
             try:
                 hf_hub_download(repo, optional, revision=folder.name)
-            except EntryNotFoundError:
+            except RemoteEntryNotFoundError:
                 continue
+            except LocalEntryNotFoundError:  # an outage, unless the cache remembers that the repo has no such file
+                if optional == RECORD and try_to_load_from_cache(repo, optional, revision=folder.name) is None:
+                    raise
     if (folder / RECORD).is_file():
-        shelf.check_hashes(folder, read_json(folder / RECORD, FORMAT_VERSION))
+        records.check_hashes(folder, read_json(folder / RECORD, FORMAT_VERSION))
     storage.create(str(folder), True)
     if output is None:
         return folder

@@ -1,4 +1,9 @@
-"""Measure how accuracy falls as classes are added, for models of several sizes and kinds."""
+"""Measure how accuracy falls as classes are added, for models of several sizes and kinds.
+
+examples:
+  foldnet study complexity --data my_photos/ --classes --fixed --plan
+  foldnet study complexity --data my_photos/ --scale base_resnet:width=8,16,32 --classes 2 5 10 --fixed
+"""
 
 import argparse
 import re
@@ -79,24 +84,24 @@ def _design(args: argparse.Namespace) -> tuple[str, Design]:
     return source, design if args.budget is None else replace(design, budget=args.budget)
 
 
-def run(args: argparse.Namespace) -> int:
-    sitting, folder, (source, design) = common.sitting_from(args), common.output(args), _design(args)
-    base = common.data_options(args, source)
-    aside = set_aside(design, base.opened())
-    order = class_orders(design, dataset := without(base.opened(), aside), folder)
+def run(args: argparse.Namespace) -> None:
+    queue, folder, (source, design) = common.queue_options(args), common.output(args), _design(args)
+    data = common.shared_data(args, source)
+    aside = set_aside(design, data.dataset)
+    order = class_orders(design, dataset := without(data.dataset, aside), folder)
     if args.fixed is None:  # a preset's total that starts past the user's classes is no error of theirs
         most = max(design.steps, default=len(order[0]))
         design = replace(design, regimes=[regime for regime in design.regimes if regime.start <= most])
-    study = Study(settled(design, order), base, order, aside)
+    study = Study(settled(design, order), data, order, aside)
     trials = study.trials()
     if args.pilot and not args.plan:
         study.claim(folder)
         say("pilot   these runs, scored on other held-out images, replace the class steps and may shorten each series")
         try:
-            design = pilot.search(study.design, partial(pilot.trained, study, folder / "pilot", sitting))
-        except pilot.Paused as pause:
+            design = pilot.search(study.design, partial(pilot.trained, study, folder / "pilot", queue))
+        except pilot.Paused:
             say("The pilot has not finished. Run the same command to continue.")
-            return 128 + pause.args[0] if pause.args[0] else 0
+            return
         study = replace(study, design=design)
         trials = study.trials()
     design = study.design
@@ -112,4 +117,4 @@ def run(args: argparse.Namespace) -> int:
         say("note    the compared models keep their own sizes; --budget makes them equal")
     if args.pilot and args.plan:
         say("note    this leaves out the pilot, which would choose other class steps and may shorten each series")
-    return common.conduct(args, sitting, trials, study.claim, partial(estimate, trials))
+    common.run_study(args, queue, trials, study.claim, partial(estimate, trials))

@@ -1,4 +1,9 @@
-"""Train a grid of wirings, depths and seeds, and measure the effect of folding."""
+"""Train a grid of wirings, depths and seeds, and measure the effect of folding.
+
+examples:
+  foldnet study folding --data my_photos/ --plan
+  foldnet study folding --data my_photos/ --folds 1 3 --depths 12 --seeds 5
+"""
 
 import argparse
 import re
@@ -28,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=arguments.positive, metavar="N", help="runs of each model")
 
 
-def run(args: argparse.Namespace) -> int:
-    sitting, (source, design) = common.sitting_from(args), PRESETS[args.preset]
+def run(args: argparse.Namespace) -> None:
+    queue, (source, design) = common.queue_options(args), PRESETS[args.preset]
     shapes = list(design.shapes)
     if args.depths:
         shapes = crossed(args.folds or list(dict.fromkeys(fold for fold, _ in shapes)), args.depths)
@@ -40,13 +45,13 @@ def run(args: argparse.Namespace) -> int:
     mixups = design.mixups if args.mixup is None else (None,)
     design = replace(common.changed(design, args, "block", "widths", "seeds"), shapes=shapes, mixups=mixups)
 
-    base = common.data_options(args, args.data or source)
-    planned, data = trials(design, base), store.identity(base.opened())
-    say(f"study   {data['name']}, recipe {design.recipe}, {design.block} layers, seeds 0 to {design.seeds - 1}")
+    data = common.shared_data(args, args.data or source)
+    planned = trials(design, data)
+    say(f"study   {data.dataset.name}, recipe {design.recipe}, {design.block} layers, seeds 0 to {design.seeds - 1}")
     if all(cell.wiring != 1 for cell in design.cells()):
         say("note    there is no d = 1 to measure gains over; add 1 to --folds for those")
     say(f"models  {', '.join(cell.run_name(0).removesuffix('-seed0') for cell in design.cells())}")
     grid = asdict(design)
     fixed = {key: grid.pop(key) for key in FIXED}
-    claim = partial(store.claim, kind="folding", data=data, fixed=fixed, grid=grid)
-    return common.conduct(args, sitting, planned, claim, partial(estimate, design, base))
+    claim = partial(store.claim, kind="folding", dataset=data.dataset, fixed=fixed, grid=grid)
+    common.run_study(args, queue, planned, claim, partial(estimate, design, data))

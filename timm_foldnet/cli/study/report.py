@@ -1,4 +1,8 @@
-"""Write a study's tables and plots from its results, after collecting any shards."""
+"""Write a study's tables and plots from its results, after collecting any shards.
+
+example:
+  foldnet study report runs/folding-cpu
+"""
 
 import argparse
 from pathlib import Path

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from timm_foldnet.inference.scoring import wilson_interval
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity.design import Point, restored
 from timm_foldnet.studies.complexity.networks import TOLERANCE, Network
 from timm_foldnet.studies.complexity.orders import Regime
 from timm_foldnet.studies.statistics import UNKNOWN, Estimate, mean, slope
-from timm_foldnet.training.evaluation import wilson_interval
 
 NEAR = 1.0  # points of top-1 that a smaller model may give up, unless the scored images are too few to show that
 

@@ -42,7 +42,7 @@ class Design:
     references: Sequence[str] = ()  # with any, easy classes come first
     reference_images: int = 50  # of each class
     max_ambiguity: float = 2.0
-    # These may change between sittings.
+    # These may change when it resumes.
     series: Sequence[Sequence[Network]] = ()
     compared: Sequence[Network] = ()
     budget: int | None = None  # the parameters that the compared models are sized to

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from timm_foldnet.data.subsets import Subset
+from timm_foldnet.data.subsets import ClassSubset
 from timm_foldnet.errors import FoldNetError
 
 FEWEST_IMAGES = 2  # of a class: one to learn from, and one for early stopping to hold out
@@ -56,7 +56,7 @@ def easy_first_order(usable: np.ndarray, seed: int, confusion: sparse.csr_array,
 
 def subset(
     order: Sequence[int], classes: int, regime: Regime, counts: np.ndarray, names: Sequence[str], cap: int | None
-) -> Subset:
+) -> ClassSubset:
     """The first `classes` of the order. `counts` are each class's training images, and `cap` limits a growing one."""
     chosen = np.array(order[:classes])
     if regime.total is None:
@@ -73,4 +73,4 @@ def subset(
                 "Lower the total, start it later with --fixed TOTAL:CLASSES, leave it out with --fixed alone, "
                 "or leave out small classes with --min-per-class"
             )
-    return Subset(tuple(chosen.tolist()), tuple(quotas.tolist()))
+    return ClassSubset(tuple(chosen.tolist()), tuple(quotas.tolist()))

@@ -15,8 +15,9 @@ from timm_foldnet.studies.complexity.networks import Network
 from timm_foldnet.studies.complexity.orders import Regime, exponential_steps
 from timm_foldnet.studies.complexity.report import report
 from timm_foldnet.studies.complexity.trials import HOLDOUT, Study
-from timm_foldnet.studies.runner import Sitting, carry_out
+from timm_foldnet.studies.runner import run_trials
 from timm_foldnet.studies.statistics import slope
+from timm_foldnet.training.jobs import QueueOptions
 
 STEP_POINTS = 10.0  # the fall in top-1 from one class step to the next
 WORTHWHILE_POINTS = 1.0  # a series ends with the first size that gains less than this
@@ -25,19 +26,19 @@ Scorer = Callable[[Design], list[float | None]]
 
 
 class Paused(Exception):
-    """The pilot reached the time limit, or got the signal that is its argument."""
+    """The pilot reached the time limit."""
 
 
-def trained(study: Study, folder: Path, sitting: Sitting, design: Design) -> list[float | None]:
+def trained(study: Study, folder: Path, queue: QueueOptions, design: Design) -> list[float | None]:
     """With its first three arguments, the Scorer that really trains. Every shard runs the whole pilot."""
     study = replace(study, design=design, set_aside=(*study.set_aside, HOLDOUT))
     study.claim(folder)
-    signal = carry_out(trials := study.trials(), folder, replace(sitting, shard=(0, 1)))
+    run_trials(trials := study.trials(), folder, replace(queue, shard=(0, 1)))
     with store.locked(folder):
         report(folder)
     results = [store.read_result(folder, trial.name) for trial in trials]
-    if signal or any(result["status"] == store.NOT_RUN for result in results):
-        raise Paused(signal)
+    if any(result["status"] == store.NOT_RUN for result in results):
+        raise Paused
     return [store.top1(result) if result["status"] == store.FINISHED else None for result in results]
 
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accelerate import Accelerator
 
 from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.data.labels import some
-from timm_foldnet.data.subsets import Subset, class_counts, without
+from timm_foldnet.data.subsets import ClassSubset, class_counts, without
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import read_json, write_json
 from timm_foldnet.progress import say
@@ -21,12 +20,13 @@ from timm_foldnet.studies.complexity import orders
 from timm_foldnet.studies.complexity.ambiguity import confusion
 from timm_foldnet.studies.complexity.design import FIXED, Design, Point
 from timm_foldnet.studies.complexity.networks import matched
-from timm_foldnet.studies.complexity.protocol import scored_apart, with_drawn_rate
+from timm_foldnet.studies.complexity.protocol import with_drawn_rate
 from timm_foldnet.studies.runner import Trial, check_count
-from timm_foldnet.training import hardware, range_test
-from timm_foldnet.training.options import Options
-from timm_foldnet.training.pacing import FORWARD_SHARE, epoch_seconds
-from timm_foldnet.training.recipes import RECIPES
+from timm_foldnet.training import range_test
+from timm_foldnet.training.jobs import QueueOptions, SharedData
+from timm_foldnet.training.options import TrainOptions
+from timm_foldnet.training.recipes import RECIPES, Recipe
+from timm_foldnet.training.trainer import FORWARD_SHARE
 
 ORDERS = "orders.json"
 DEFAULT_STEPS = 6
@@ -58,7 +58,7 @@ def class_orders(design: Design, dataset: Dataset, folder: Path) -> list[list[in
             found = [[position[name] for name in order] for order in saved["orders"]]
     seeds = [design.seed * 2**32 + index for index in range(len(found), design.orders)]
     if seeds and design.references:
-        matrix = confusion(dataset, design.references, design.reference_images, folder, hardware.start("float32"))
+        matrix = confusion(dataset, design.references, design.reference_images, folder)
         return found + [orders.easy_first_order(usable, seed, matrix, design.max_ambiguity) for seed in seeds]
     return found + [orders.random_order(usable, seed) for seed in seeds]
 
@@ -96,13 +96,13 @@ def settled(design: Design, class_order: list[list[int]]) -> Design:
 @dataclass(frozen=True)
 class Study:
     design: Design  # settled
-    base: Options  # what the runs share: their data
+    data: SharedData
     class_order: list[list[int]]
     set_aside: tuple[float, ...] = ()
 
     @cached_property
     def dataset(self) -> Dataset:
-        return without(self.base.opened(), self.set_aside)
+        return without(self.data.dataset, self.set_aside)
 
     def trials(self) -> list[Trial]:
         design, names = self.design, self.dataset.classes
@@ -111,7 +111,7 @@ class Study:
         recipe, facts = design.training(), self.facts
 
         @cache
-        def subset(order: int, classes: int, regime: orders.Regime) -> Subset:
+        def subset(order: int, classes: int, regime: orders.Regime) -> ClassSubset:
             found = orders.subset(self.class_order[order], classes, regime, counts, names, design.per_class)
             return replace(found, seed=design.seed * 2**32 + order, set_aside=self.set_aside)
 
@@ -119,14 +119,17 @@ class Study:
             part, network = subset(point.order, point.classes, point.regime), point.network
             images = sum(part.quotas)
             passes = math.ceil(design.min_steps * min(images, recipe.batch_size) / (recipe.epochs * images))
-            overrides = design.overrides | {"epochs": recipe.epochs, "epoch_repeats": max(recipe.epoch_repeats, passes)}
-            options = replace(self.base, model=network.name, model_kwargs=network.kwargs, recipe=design.recipe)
-            options = replace(options, overrides=overrides, img_size=design.img_size, subset=part, seed=point.repeat)
+            overrides: dict[str, Any] = design.overrides | {
+                "epochs": recipe.epochs,
+                "epoch_repeats": max(recipe.epoch_repeats, passes),
+            }
+            options = TrainOptions(network.name, model_kwargs=network.kwargs, recipe=design.recipe, **overrides)
+            options = replace(options, img_size=design.img_size, seed=point.repeat)
             prepare = None if "lr" in design.overrides else partial(with_drawn_rate, point)
             known = facts[network.key] | {"classes": point.classes, "images": images}
             own = scored[list(part.classes)]  # chance is always answering with the largest class
             known |= {"scored": int(own.sum()), "chance": float(100 * own.max() / own.sum())}
-            return Trial(point.run_name, options, known, prepare, scored_apart if recipe.patience else None)
+            return Trial(point.run_name, options, self.data, part, known, prepare)
 
         return [trial(point) for point in design.points()]
 
@@ -143,23 +146,24 @@ class Study:
         fixed = {key: grid.pop(key) for key in FIXED}
         for index, order in enumerate(self.class_order):  # so that shards with other orders are not collected
             fixed[f"class order {index}"] = hashlib.sha256(repr(order).encode()).hexdigest()[:16]
-        store.claim(folder, "complexity", store.identity(self.dataset), fixed, grid)
+        store.claim(folder, "complexity", self.dataset, fixed, grid)
         named = [[self.dataset.classes[index] for index in order] for order in self.class_order]
         saved = {"made_from": _made_from(self.design, self.dataset), "orders": named}
         with store.locked(folder):
             write_json(folder / ORDERS, {"format_version": store.FORMAT_VERSION, **saved})
 
 
-def estimate(trials: list[Trial], accelerator: Accelerator) -> dict[str, float]:
+def estimate(trials: list[Trial], queue: QueueOptions) -> dict[str, float]:
     """Seconds for each run. Each model is timed once, on its largest subset."""
     image_seconds: dict[str, float] = {}
     seconds = {}
     for trial in sorted(trials, key=lambda trial: -trial.facts["images"]):
         options, images = trial.options, trial.facts["images"]
-        recipe = replace(RECIPES[str(options.recipe)], **options.overrides)
+        recipe = replace(RECIPES[str(options.recipe)], **options.given(Recipe))
         epoch = recipe.epoch_repeats * images + FORWARD_SHARE * trial.facts["scored"]
         if (key := repr((options.model, options.model_kwargs))) not in image_seconds:
-            image_seconds[key] = epoch_seconds(options, accelerator) / epoch
+            with trial.for_timing(queue) as trainer:
+                image_seconds[key] = trainer.image_seconds()
         sweep = range_test.STEPS * min(images, recipe.batch_size) if trial.prepare and options.seed == 0 else 0
         seconds[trial.name] = image_seconds[key] * (epoch * recipe.epochs + sweep)
     return seconds

@@ -14,17 +14,14 @@ from timm_foldnet.studies.statistics import Estimate, mean, slope
 class Run:
     cell: Cell
     seed: int
+    top1: float  # of the saved model
     curve: list[float]  # top-1 after each epoch
-
-    @property
-    def top1(self) -> float:
-        return self.curve[-1]
 
 
 def finished_runs(design: Design, folder: Path) -> list[Run]:
     results = ((cell, seed, store.read_result(folder, cell.run_name(seed))) for cell, seed in design.runs())
     return [
-        Run(cell, seed, [row["eval_top1"] for row in result["history"]])
+        Run(cell, seed, store.top1(result), store.curve(result))
         for cell, seed, result in results
         if result["status"] == store.FINISHED
     ]

@@ -7,18 +7,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator
-
 from timm_foldnet import paper
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import storage
 from timm_foldnet.models.config import wiring_incoherence
 from timm_foldnet.studies.folder import read_study
 from timm_foldnet.studies.runner import Trial, check_count
-from timm_foldnet.training.options import Options
-from timm_foldnet.training.pacing import epoch_seconds
-from timm_foldnet.training.plan import make_plan
-from timm_foldnet.training.recipes import Recipe
+from timm_foldnet.training.jobs import QueueOptions, SharedData
+from timm_foldnet.training.options import TrainOptions
 
 PROBE_DEPTH = 6
 
@@ -60,7 +56,7 @@ class Design:
     block: str = "conv"
     img_size: int | None = None
     holdout: float | None = None
-    # These may change between sittings, to add seeds or models.
+    # These may change when it resumes, to add seeds or models.
     shapes: Sequence[tuple[Any, int]] = ()  # pairs of wiring and depth
     widths: Sequence[int] = (64,)
     mixups: Sequence[float | None] = (None,)
@@ -89,47 +85,51 @@ def crossed(folds: Sequence[int], depths: Sequence[int]) -> list[tuple[int, int]
     return [(fold, depth) for depth in depths for fold in folds]
 
 
-_FOLDS = tuple(paper.TABLE_1_DEPTHS)
-_TABLE_1 = [(fold, depth) for fold, depths in paper.TABLE_1_DEPTHS.items() for depth in depths]
-_TABLE_2 = {"epochs": paper.TABLE_2_EPOCHS}
 # Each preset's dataset and design. 12 and 24 layers are whole folding blocks for every d.
 PRESETS = {
-    "cpu": ("cifar10", Design(overrides={"epochs": 8}, shapes=crossed(_FOLDS, (12, 24)), seeds=5)),
-    "table1": ("cifar10", Design("paper", shapes=_TABLE_1, widths=paper.TABLE_1_WIDTHS)),
-    "figure9": ("tiny-imagenet", Design("paper", shapes=crossed(_FOLDS, (32,)), widths=(256,), seeds=1)),
-    "table2": (
-        "tiny-imagenet",
-        Design("paper", _TABLE_2, shapes=crossed(_FOLDS, (60,)), widths=(640,), mixups=(0.0, paper.MIXUP), seeds=1),
-    ),
+    "cpu": ("cifar10", Design(overrides={"epochs": 8}, shapes=crossed(list(paper.TABLE_1_DEPTHS), (12, 24)), seeds=5)),
+    **{
+        name: (
+            grid.data,
+            Design(
+                "paper", grid.overrides, shapes=grid.shapes, widths=grid.widths, mixups=grid.mixups, seeds=grid.seeds
+            ),
+        )
+        for name, grid in paper.EXPERIMENTS.items()
+    },
 }
 
 
-def _options(design: Design, cell: Cell, base: Options) -> Options:
+def _options(design: Design, cell: Cell) -> TrainOptions:
     kwargs: dict[str, Any] = {} if isinstance(cell.wiring, int) else {"skips": list(cell.wiring)}
     kwargs |= {} if design.block == "conv" else {"block": design.block}
-    overrides = design.overrides | ({} if cell.mixup is None else {"mixup": cell.mixup})
-    options = replace(base, model=cell.architecture, model_kwargs=kwargs, recipe=design.recipe, overrides=overrides)
-    return replace(options, img_size=design.img_size, holdout=design.holdout)
+    overrides: dict[str, Any] = design.overrides | ({} if cell.mixup is None else {"mixup": cell.mixup})
+    return TrainOptions(
+        cell.architecture,
+        model_kwargs=kwargs,
+        recipe=design.recipe,
+        img_size=design.img_size,
+        holdout=design.holdout,
+        **overrides,
+    )
 
 
-def trials(design: Design, base: Options) -> list[Trial]:
-    """On the data of `base`. Runs with one seed start from the same weights and see the same batches."""
+def trials(design: Design, data: SharedData) -> list[Trial]:
+    """Runs with one seed start from the same weights and see the same batches."""
     check_count(design.seeds * len(design.cells()))
-    for cell in design.cells():  # refuse a bad size or setting before any training
-        options = _options(design, cell, base)
-        Recipe(**options.overrides)
-        storage.create_on_meta(cell.architecture, **options.model_kwargs)
-    return [
-        Trial(cell.run_name(seed), replace(_options(design, cell, base), seed=seed)) for cell, seed in design.runs()
-    ]
+    options = {cell: _options(design, cell) for cell in design.cells()}
+    for cell in options:  # refuse a bad size before any training
+        storage.create_on_meta(cell.architecture, **options[cell].model_kwargs or {})
+    return [Trial(cell.run_name(seed), replace(options[cell], seed=seed), data) for cell, seed in design.runs()]
 
 
-def estimate(design: Design, base: Options, accelerator: Accelerator) -> dict[str, float]:
+def estimate(design: Design, data: SharedData, queue: QueueOptions) -> dict[str, float]:
     """Seconds for each run. Time follows depth, so one shallow model of each width is timed."""
 
     @cache
     def layer_seconds(width: int) -> float:
-        options = _options(design, Cell(2, PROBE_DEPTH, width, None), base)
-        return make_plan(options, 1).recipe.epochs * epoch_seconds(options, accelerator) / PROBE_DEPTH
+        trial = Trial("", _options(design, Cell(2, PROBE_DEPTH, width, None)), data)
+        with trial.for_timing(queue) as trainer:
+            return trainer.settings.recipe.epochs * trainer.epoch_seconds(trainer.image_seconds()) / PROBE_DEPTH
 
     return {cell.run_name(seed): cell.depth * layer_seconds(cell.width) for cell, seed in design.runs()}

@@ -17,7 +17,7 @@ from timm_foldnet.studies.statistics import mean, shown
 from timm_foldnet.tables import table
 
 METHOD = (
-    "Top-1 is that of the last epoch, in percent, and ± gives the 95% interval over seeds. "
+    "Top-1 is that of the model that each run kept, in percent, and ± gives the 95% interval over seeds. "
     "The best epoch is the paper's statistic; it is chosen on the images that score it, so it runs high. "
     "A gain is over d = 1 at the same depth and seed. "
     "A true gain as large as the detectable one would show in four of five studies of this size."
@@ -113,7 +113,8 @@ def _plots(cells: Sequence[Cell], runs: Sequence[Run], folder: Path, stem: str) 
     figure, (whole, end) = panels(1, 2, (5, 3.5))
     for index, label in enumerate(labels):
         if curves := [run.curve for run in runs if (run.cell.label, run.cell.depth) == (label, deepest)]:
-            values, margins = map(np.array, _with_margins([mean(epoch) for epoch in zip(*curves, strict=True)]))
+            # With early stopping, a curve ends where the first of its runs did.
+            values, margins = map(np.array, _with_margins([mean(epoch) for epoch in zip(*curves, strict=False)]))
             epochs, look = np.arange(1, len(values) + 1), style(index) | {"markersize": 3 * (len(values) <= 20)}
             for axes, part in ((whole, slice(None)), (end, slice(-max(2, len(values) // 4), None))):
                 axes.plot(epochs[part], values[part], label=label, lw=1.2, **look)

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+
+from timm_foldnet import train
+from timm_foldnet.data import images
+from timm_foldnet.training import linear_probe
+
+TUNE = {"model": "foldnet2_h64_n16", "pretrained": True, "img_size": 16, "threads": 1}
+
+
+def test_the_probe_is_scikit_learns_logistic_regression(monkeypatch):
+    random = torch.Generator().manual_seed(0)
+    features = torch.randn(200, 6, generator=random)
+    labels = (features[:, :3] + torch.randn(200, 3, generator=random)).argmax(1)
+    monkeypatch.setattr(linear_probe, "PENALTIES", [0.01])
+    weight, _ = linear_probe.logistic_regression(features, labels, torch.zeros(3), has_bias=False)
+    expected = LogisticRegression(C=1 / (0.01 * 200), fit_intercept=False, tol=1e-8).fit(features, labels).coef_
+    np.testing.assert_allclose(weight, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["foldnet2_h64_n16", "test_vit", "dla34", "deit_tiny_distilled_patch16_224"])
+def test_head_only_runs_each_training_image_once_and_leaves_the_trunk(digit_folder, tmp_path, name):
+    torch.manual_seed(0)
+    model = timm.create_model(name, pretrained="foldnet" in name, **({"img_size": 32} if "it" in name else {}))
+    seen = []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    run = train(model, digit_folder, head_only=True, img_size=32, calibrate=False, amp_dtype="float32", output=tmp_path)
+    assert sum(seen) <= 60 + 2 and run.finished and run.steps == 0  # two images check that timm can rebuild it
+    assert run.scores.top1 > 70 and run.history[0]["eval_top1"] == run.scores.top1
+    trunk = {key: value for key, value in model.state_dict().items() if not key.startswith(("head", "fc"))}
+    torch.testing.assert_close({key: run.model.state_dict()[key] for key in trunk}, trunk, atol=0, rtol=0)
+
+
+def test_fine_tuning_that_goes_wrong_ends_at_the_linear_probe(digit_folder, tmp_path):
+    probe = train(**TUNE, data=digit_folder, head_only=True, output=tmp_path / "probe")
+    ruined = train(
+        **TUNE, data=digit_folder, epochs=2, warmup_epochs=0, lr=1e-9, weight_decay=1e9, output=tmp_path / "ruined"
+    )
+    assert ruined.history[-1]["eval_top1"] < 50 < probe.scores.top1 == ruined.scores.top1
+
+
+def test_each_photo_is_decoded_once_apart_from_a_sample_for_their_size(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    for index in range(60):
+        (tmp_path / "photos" / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(256, size=(60, 90, 3), dtype=np.uint8)).save(
+            tmp_path / f"photos/{index % 2}/{index}.jpg"
+        )
+    opened, open_image = [], images.Image.open
+    monkeypatch.setattr(images.Image, "open", lambda *args, **kwargs: opened.append(1) or open_image(*args, **kwargs))
+    run = train(**TUNE, data=tmp_path / "photos", epochs=2, output=tmp_path / "run")
+    assert run.settings.recipe.crop_scale < 1 and len(opened) == 60 + 16

@@ -1,0 +1,1 @@
+"""Using a trained model: evaluation and its report, calibration, prediction and export."""

@@ -1,0 +1,31 @@
+"""What is done to a model between its last step and its final save."""
+
+from accelerate.utils import broadcast
+
+from timm_foldnet.inference.calibration import Calibration, calibrate, recompute_batch_norm
+from timm_foldnet.inference.scoring import classify
+from timm_foldnet.models.interface import TimmModel
+from timm_foldnet.progress import say
+from timm_foldnet.runtime.context import Runtime
+from timm_foldnet.training.data import TrainingData
+from timm_foldnet.training.recipes import Recipe
+
+
+def finish(
+    model: TimmModel, probe: TimmModel | None, recipe: Recipe, data: TrainingData, runtime: Runtime
+) -> tuple[TimmModel, Calibration | None]:
+    """Recompute BatchNorm statistics, go back to the linear `probe` if that is better, and calibrate."""
+    if recipe.precise_bn and (recipe.mixup or recipe.cutmix) and not recipe.head_only:
+        recompute_batch_norm(model, data.train, data.preprocessing.input_size[1:], runtime)
+        broadcast(list(model.buffers()))
+    tuning = data.subsets.tuning
+    if tuning is None or not (recipe.calibrate or probe is not None) or not (unseen := ~data.repeats(tuning)).any():
+        return model, None
+    loader = data.loader(tuning)
+    loader = loader.over(loader.subset.where(unseen))
+    if probe is not None:
+        tuned, probed = (100 * classify(candidate, loader, runtime).hits.mean() for candidate in (model, probe))
+        if probed > tuned:
+            say(f"note    keeping the linear probe: {probed:.2f}% on {tuning.name} images, against {tuned:.2f}%")
+            model = probe
+    return model, calibrate(model, loader, runtime) if recipe.calibrate else None
