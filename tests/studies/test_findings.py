@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity import report
 from timm_foldnet.studies.complexity.analysis import CLAIMS, Findings
@@ -16,9 +17,6 @@ from timm_foldnet.studies.complexity.networks import parse_series
 from timm_foldnet.studies.complexity.orders import Regime
 
 SERIES, FIXED_TOTAL = parse_series("net:width=4,1,16"), Regime(100)  # a series need not be in order of size
-
-from timm_foldnet.data.dataset import Dataset
-
 DATA = Dataset("x", [], {}, mirror=False)
 
 

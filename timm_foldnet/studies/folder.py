@@ -105,7 +105,7 @@ def top1(result: Result) -> float:
     """A finished run's score: that of its saved model. An older result has only the rows of its epochs."""
     if "top1" in result:
         return result["top1"]
-    stopped_early = result["training"].get("patience")
+    stopped_early = result.get("training", {}).get("patience")
     return (min(result["history"], key=lambda row: row["eval_loss"]) if stopped_early else result["history"][-1])[
         "eval_top1"
     ]
