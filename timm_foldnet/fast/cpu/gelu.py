@@ -1,50 +1,90 @@
 """GELU and its derivative, from the normal distribution's tail Q(s) = P(X > s) and its density p(s), at s = |x|.
 
 gelu(x) = max(x, 0) - s Q(s)
-gelu'(x) = 1/2 + sign(x) (1/2 - Q(s) + s p(s))
+gelu'(x) = 1/2 + sign(x) R(s), where R(s) = 1/2 - Q(s) + s p(s)
+
+Q and R are polynomials on short pieces of s. Each power's coefficients fit a register or two, so one shuffle looks
+them up for all lanes.
 """
 
-from typing import Any
+import math
+from collections.abc import Callable
 
 import numpy as np
+from llvmlite import ir
+from numba.core.typing import Context
+from numba.extending import intrinsic
+from numpy.polynomial import Chebyshev, Polynomial
 
 from timm_foldnet.fast.cpu.memory import per_word
-from timm_foldnet.fast.cpu.simd import ROUNDER, Vector, copysign, inline, ldexp, maximum, minimum
-
-Polynomial = tuple[float, ...]
-# Minimax polynomials, highest power first, for: log2 Q on [0, 6]; 2**x on [-0.5, 0.5]; and p / Q.
-# GELU is then within 3e-7, or 1e-4 for bfloat16.
-FINE = (
-    (6.1199736e-06, -3.2486423e-05, -0.00049467598, 0.0075082121, -0.052784615, -0.45912033, -1.151115, -0.99999982),
-    (0.0013276501, 0.0096755518, 0.055507133, 0.2402212, 0.69314697, 1.0000001),
-    (-0.0001205186, 0.002542257, -0.022082483, 0.11069716, 0.63617407, 0.79792274),
-)
-COARSE = (
-    (-0.029185684, -0.48381212, -1.143399, -1.0003341),
-    (0.055171859, 0.24261203, 0.69326103, 0.99992802),
-    (0.056153479, 0.68105745, 0.7879202),
+from timm_foldnet.fast.cpu.simd import (
+    LANES,
+    Registers,
+    Typed,
+    Vector,
+    copysign,
+    emitting,
+    inline,
+    look_up,
+    maximum,
+    minimum,
+    multiply_add,
 )
 
-
-@inline
-def _polynomial(x: Any, coefficients: Polynomial) -> Vector:
-    result = x * coefficients[0] + coefficients[1]
-    for i in range(2, len(coefficients)):
-        result = result * x + coefficients[i]
-    return result
+ROUNDER = 1.5 * 2**23  # adding this to a small number rounds it, and leaves the whole number in the lowest bits
 
 
-@inline
-def _gelu(x: Vector, log_tail: Polynomial, power_of_two: Polynomial, ratio: Polynomial) -> tuple[Vector, Vector]:
-    size = minimum(6.0, copysign(x, 1.0))
-    power = _polynomial(size, log_tail)
-    rounded = power + ROUNDER
-    tail = ldexp(_polynomial(power - (rounded - ROUNDER), power_of_two), rounded)
-    derivative = copysign(0.5 - tail * (1.0 - size * _polynomial(size, ratio)), x) + 0.5
-    return maximum(0.0, x) - size * tail, derivative
+def _tail(s: float) -> float:
+    return math.erfc(s / math.sqrt(2)) / 2
+
+
+def _rise(s: float) -> float:
+    return 0.5 - _tail(s) + s * math.exp(-s * s / 2) / math.sqrt(2 * math.pi)
+
+
+def _piecewise(
+    function: Callable[[float], float], pieces: int, step: float, degree: int, centred: bool
+) -> Callable[[Vector, Vector], Vector]:
+    """An intrinsic of (s, ROUNDER + i) for piece i, which lies around i * step. The last is the limit at infinity.
+
+    If `centred`, it takes s - i * step in place of s, which keeps a high degree from losing digits.
+    """
+    table = np.zeros((degree + 1, pieces))
+    table[0, -1] = function(100)
+    for i in range(pieces - 1):
+        fit = Chebyshev.interpolate(np.vectorize(function), degree, [max(0, i - 0.5) * step, (i + 0.5) * step])
+        table[:, i] = fit(Polynomial([i * step * centred, 1])).coef
+
+    def emit(builder: ir.IRBuilder, values: Registers, indices: Registers) -> Registers:
+        results = [look_up(builder, table[degree], index) for index in indices]
+        for coefficients in table[degree - 1 :: -1]:
+            terms = zip(results, values, indices, strict=True)
+            results = [multiply_add(builder, r, s, look_up(builder, coefficients, index)) for r, s, index in terms]
+        return results
+
+    def typed(typing: Context, s: Vector, index: Vector) -> Typed:
+        return emitting(s, (s, index), emit)
+
+    return intrinsic(typed)
+
+
+# For float32, GELU and its derivative are within 6e-7. For bfloat16, GELU is within 3e-4 and its derivative 1e-3.
+FINE_STEP, FINE_DEGREE = 6 / (LANES - 1.5), 5 if LANES == 16 else 7
+_fine_tail, _fine_rise = (_piecewise(f, LANES, FINE_STEP, FINE_DEGREE, True) for f in (_tail, _rise))
+COARSE_PIECES, COARSE_STEP = 2 * LANES, 0.135
+_coarse_tail, _coarse_rise = (_piecewise(f, COARSE_PIECES, COARSE_STEP, 1, False) for f in (_tail, _rise))
 
 
 @inline
 def gelu(x: Vector, like: np.ndarray) -> tuple[Vector, Vector]:
     """GELU and its derivative, as accurate as the numbers in the array `like`."""
-    return _gelu(x, *FINE) if per_word(like) == 1 else _gelu(x, *COARSE)
+    if per_word(like) == 1:
+        s = minimum(FINE_STEP * (LANES - 1), copysign(x, 1.0))
+        index = s * (1 / FINE_STEP) + ROUNDER
+        offset = s - (index - ROUNDER) * FINE_STEP
+        tail, rise = _fine_tail(offset, index), _fine_rise(offset, index)
+    else:
+        s = minimum(COARSE_STEP * (COARSE_PIECES - 1), copysign(x, 1.0))
+        index = s * (1 / COARSE_STEP) + ROUNDER
+        tail, rise = _coarse_tail(s, index), _coarse_rise(s, index)
+    return maximum(0.0, x) - s * tail, copysign(rise, x) + 0.5

@@ -10,7 +10,7 @@ compiling, and returns its signature and a function that emits the instructions.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import binding, ir
@@ -132,6 +132,27 @@ def _math(builder: ir.IRBuilder, name: str, *registers: ir.Value) -> ir.Value:
     return call(builder, f"llvm.{name}.v{LANES}f32", FLOATS, *registers)
 
 
+def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+    return _math(builder, "fmuladd", a, b, c)
+
+
+def look_up(builder: ir.IRBuilder, table: Sequence[float], index: ir.Value) -> ir.Value:
+    """table[i] in each lane, where i is the lowest bits of `index`. The table fills one register or two."""
+    values, index = [float(value) for value in table], builder.bitcast(index, WORDS)
+    if LANES == 16 and len(values) == LANES:
+        return call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, FLOATS(values), index)
+    if LANES == 16:
+        halves = FLOATS(values[:LANES]), index, FLOATS(values[LANES:])
+        return call(builder, "llvm.x86.avx512.vpermi2var.ps.512", FLOATS, *halves)
+    # LLVM turns this into a shuffle where the processor has one.
+    entries, result = ir.VectorType(ir.FloatType(), len(values))(values), FLOATS(None)
+    index = builder.and_(index, WORDS([len(values) - 1] * LANES))
+    for lane in map(I32, range(LANES)):
+        entry = builder.extract_element(entries, builder.extract_element(index, lane))
+        result = builder.insert_element(result, entry, lane)
+    return result
+
+
 # Both give `b` if it is NaN.
 maximum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 minimum = _elementwise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
@@ -140,10 +161,6 @@ rounded_product = _elementwise(lambda builder, a, b: _math(builder, "rint", buil
 root_of_sum = _elementwise(lambda builder, a, b: _math(builder, "sqrt", builder.fadd(a, b)))
 add_bits = _elementwise(lambda builder, a, b: on_bits(builder, "add", a, b))
 and_bits = _elementwise(lambda builder, a, b: on_bits(builder, "and_", a, b))
-# Adding ROUNDER to a small number rounds it, and leaves the whole number in the lowest bits.
-ROUNDER = 1.5 * 2**23
-# ldexp(value, n + ROUNDER) is value * 2**n.
-ldexp = _elementwise(lambda builder, value, n: on_bits(builder, "add", value, on_bits(builder, "shl", n, 23)))
 
 
 def constant(count: types.Type) -> int:
@@ -173,7 +190,7 @@ def dot(typing: Context, total: Vector, many: Vector, one: Vector) -> Typed:
 
     def add_product(builder: ir.IRBuilder, to: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
         if not one.paired:
-            return _math(builder, "fmuladd", a, b, to)
+            return multiply_add(builder, a, b, to)
         words = (builder.bitcast(register, WORDS) for register in (a, b))
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, to, *words)
 
