@@ -138,16 +138,14 @@ def steps(k: int) -> Steps:
         x, table = output(work, job.layer - 1, image), work.tables[job.stage, block]
         a, derivative = kept(work.activations, work, job.stage, image), kept(work.derivatives, work, job.stage, image)
         padded, packed, z = work.padded[job.thread], work.filters[job.layer % 2, block], work.z[job.thread, 0]
-        upcoming = (  # the terms of the next plane's x_{l-1}, and what will be written
-            _following(kept(work.activations, work, job.stage - 1, image), block),
-            _following(output(work, work.layers[job.layer - 1].skip, image), block),
-            _following(x, block),
-            address_of(a[block]),
-            address_of(derivative[block]),
-        )
+        # The next plane's `residual.add` reads a term and a skip, and writes x.
+        next_term = _following(kept(work.activations, work, job.stage - 1, image), block)
+        next_skip = _following(output(work, work.layers[job.layer - 1].skip, image), block)
+        sums, count = work.sums[job.part, block], len(work.mask)
+
         _pad(x[block], work.height, work.width, 0, work.height, k, padded)
-        _convolve(padded, packed, load(table, BIAS), work.height, work.width, k, z, upcoming)
-        activation.forward(z, len(work.mask), table, work.mask, a[block], derivative[block], work.sums[job.part, block])
+        _convolve(padded, packed, load(table, BIAS), work.height, work.width, k, z, (address_of(a[block]), next_term))
+        activation.forward(z, count, table, work.mask, a[block], derivative[block], sums, (next_skip, _following(x, block)))
 
     @step
     def infer(work: Work, job: Job) -> None:
@@ -180,32 +178,33 @@ def steps(k: int) -> Steps:
         padded, grad_z, sums = work.padded[job.thread], work.plane[job.thread], work.sums[job.part, block]
         height, width, pitch = work.height, work.width, padded.shape[1]
 
-        activation.backward(grad[block], 1.0, len(work.mask), table, a[block], derivative[block], grad_z, sums)
-        _pad(grad_z, height, width, 0, height, k, padded)
-        upcoming = (  # what this step and `residual`'s read next
-            address_of(x[block]),
+        inputs, packed, z = x[block], work.filters[job.layer % 2, block], work.z[job.thread, 0]
+        # What `residual`'s steps read of this plane, and this step of the next.
+        for_residual = (
             address_of(work.grad_streams[work.layers[job.layer - 1].stream, image, block]),
             address_of(kept(work.activations, work, job.stage - 1, image)[block]),
         )
-        _convolve(
-            padded, work.filters[job.layer % 2, block], zeros(1), height, width, k, work.z[job.thread, 0], upcoming
-        )
-
-        inputs = x[block]
         following = _following(grad, block), _following(a, block), _following(derivative, block)
+
+        activation.backward(
+            grad[block], 1.0, len(work.mask), table, a[block], derivative[block], grad_z, sums, (address_of(inputs),)
+        )
+        _pad(grad_z, height, width, 0, height, k, padded)
+        _convolve(padded, packed, zeros(1), height, width, k, z, for_residual)
+
+        fetched, share = 0, (width + k - 1) // k
         for i in range(k):
             even = odd = zeros(k)  # two sums for each tap of the row keep the multipliers busy
-            fetch = (following[min(i, 2)],)
             for y in range(0, height, per_word(inputs)):
                 word, at = y // per_word(inputs) * width, (y + i) * pitch
                 for column in range(0, width - 1, 2):
                     even = dot(even, load_run(padded, at + column, k), load(inputs, word + column))
                     odd = dot(odd, load_run(padded, at + column + 1, k), load(inputs, word + column + 1))
-                    if i < 3:
-                        prefetch(fetch, word + column)
-                        prefetch(fetch, word + column + 1)
                 if width % 2:
                     even = dot(even, load_run(padded, at + width - 1, k), load(inputs, word + width - 1))
+                for _ in range(share):
+                    prefetch(following, fetched)
+                    fetched += 1
             store(sums, SUM_TAPS + i * k, load_run(sums, SUM_TAPS + i * k, k) + even + odd)
 
     @step

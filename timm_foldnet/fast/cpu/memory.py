@@ -126,15 +126,28 @@ def read(typing: Context, array: types.Array, pixel: types.Integer, count: types
     return emitting(Vector(constant(count)), (array, INDEX, count), emit)
 
 
-@intrinsic
-def write(typing: Context, array: types.Array, pixel: types.Integer, vector: Vector) -> Typed:
+def _writing(array: types.Array, vector: Vector, past_cache: bool) -> Typed:
     def emit(builder: ir.IRBuilder, base: ir.Value, pixel: ir.Value, registers: Registers) -> None:
         if _paired(array):
             pairs = [_pack(builder, *registers[i : i + 2]) for i in range(0, len(registers), 2)]
             pixel, registers = _halved(builder, pixel), pairs
-        _store(builder, base, pixel, registers)
+        for i, register in enumerate(registers):
+            stored = builder.store(register, _at(builder, base, pixel, i), align=4 * LANES if past_cache else 4)
+            if past_cache:
+                stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     return emitting(types.none, (array, INDEX, vector), emit)
+
+
+@intrinsic
+def write(typing: Context, array: types.Array, pixel: types.Integer, vector: Vector) -> Typed:
+    return _writing(array, vector, past_cache=False)
+
+
+@intrinsic
+def write_past_cache(typing: Context, array: types.Array, pixel: types.Integer, vector: Vector) -> Typed:
+    """For what is not read again soon. It saves fetching the old contents. The array must be aligned to a register."""
+    return _writing(array, vector, past_cache=True)
 
 
 @intrinsic
@@ -272,7 +285,10 @@ def address_of(typing: Context, array: types.Array) -> Typed:
 
 @intrinsic
 def prefetch(typing: Context, addresses: types.BaseTuple, index: types.Integer) -> Typed:
-    """Start fetching register `index` after each of the addresses into the L2 cache. A bad address is harmless."""
+    """Start fetching register `index` after each of the addresses into the L2 cache. A bad address is harmless.
+
+    The processor drops what its queue cannot hold, so callers spread these over their arithmetic.
+    """
 
     def emit(builder: ir.IRBuilder, starts: ir.Value, index: ir.Value) -> None:
         for start in cgutils.unpack_tuple(builder, starts, len(addresses)):

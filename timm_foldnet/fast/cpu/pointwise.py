@@ -97,11 +97,11 @@ def forward(work: Work, job: Job) -> None:
 
     groups = _copy_operand(inputs, start, count, operand)
     for pair in range(0, work.blocks, 2):
-        upcoming = _both(a, pair, word) + _both(derivative, pair, word) + _both(inputs, pair + ahead, next_word)
+        upcoming = _both(a, pair, word) + _both(inputs, pair + ahead, next_word)
         _multiply(operand, groups, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming)
         for block in range(pair, pair + 2):
             table, sums, mask = work.tables[job.stage, block], work.sums[job.part, block], work.mask[start:]
-            activation.forward(z[block - pair], count, table, mask, a[block, word:], derivative[block, word:], sums)
+            activation.forward(z[block - pair], count, table, mask, a[block, word:], derivative[block, word:], sums, ())
 
 
 @step
@@ -140,7 +140,7 @@ def backward(work: Work, job: Job) -> None:
     for block in range(work.blocks):
         table, sums = work.tables[job.stage, block], work.sums[job.part, block]
         activation.backward(
-            grad[block, word:], factor, count, table, a[block, word:], derivative[block, word:], grad_z[block], sums
+            grad[block, word:], factor, count, table, a[block, word:], derivative[block, word:], grad_z[block], sums, ()
         )
 
     tiles = work.blocks * LANES // TILE
