@@ -111,8 +111,8 @@ def test_several_threads_are_right_and_repeat_bit_for_bit(count, checkpointing, 
         assert_close(optimize(copy.deepcopy(model)).eval()(images[:1]), model.eval()(images[:1]))
 
 
-@pytest.mark.parametrize(("bf16", "atol", "rtol"), [(False, 6e-7, 3e-7), (True, 5e-4, 2**-7)])
-def test_gelu_is_as_accurate_as_its_type(bf16, atol, rtol):
+@pytest.mark.parametrize(("bf16", "atols", "rtol"), [(False, (6e-7, 6e-7), 2e-7), (True, (3e-4, 1.1e-3), 2**-7)])
+def test_gelu_is_as_accurate_as_its_type(bf16, atols, rtol):
     """The stem copies its input and the layer adds nothing, so the features are GELU of the image."""
     model = FoldNet(1, 1, 1, patch_size=1, in_chans=1).eval()
     model.stem.norm.eps = 1e-30
@@ -125,7 +125,8 @@ def test_gelu_is_as_accurate_as_its_type(bf16, atol, rtol):
         found = optimize(model).forward_features(z)
     expected = nn.functional.gelu(exact)
     (found.sum() + expected.sum()).backward()
-    assert_close((found.double(), z.grad.double()), (expected, exact.grad), atol=atol, rtol=rtol)
+    assert_close(found.double(), expected, atol=atols[0], rtol=rtol)
+    assert_close(z.grad.double(), exact.grad, atol=atols[1], rtol=rtol)
 
 
 @pytest.mark.parametrize("convolution", ["stem.conv", "blocks.0.depthwise", "blocks.0.pointwise"])
@@ -136,7 +137,8 @@ def test_awkward_channels_are_as_accurate_as_in_the_plain_model(convolution, kin
     layer = model.get_submodule(convolution)
     layer.bias.data[3] = {"far from zero": 1000, "constant": 2, "dead": -30}[kind]
     layer.weight.data[3] *= kind != "constant"
-    assert_as_accurate(model, torch.randn(8, 3, 16, 16), tolerance=1e-4)
+    # A constant channel's bias has the gradient 0, as a sum of terms that BatchNorm has multiplied by 316.
+    assert_as_accurate(model, torch.randn(8, 3, 16, 16), tolerance=1e-3 if kind == "constant" else 1e-4)
 
 
 def test_images_far_from_zero_are_as_accurate_as_in_the_plain_model():

@@ -26,8 +26,11 @@ def fuse_batchnorms(model: M) -> M:
         if type(net.stem) in (Stem, FastStem) and (stem := stem_stage(net.stem)):
             net.stem.add_module("norm", _as_convolution(stem.norm))
         for layer in net.blocks:
-            if type(layer) in (Layer, FastLayer) and (stages := layer_stages(layer, net.num_features, torch.device("cpu"))):
+            if type(layer) in (Layer, FastLayer) and (
+                stages := layer_stages(layer, net.num_features, torch.device("cpu"))
+            ):
                 (_, norm1), (pointwise, norm2) = stages
+                assert pointwise.bias is not None
                 scale, shift = _scale_and_shift(norm1)
                 weight = pointwise.weight.flatten(1)  # W (x * scale + shift) + b = (W * scale) x + (W shift + b)
                 pointwise.bias = nn.Parameter(weight @ shift + pointwise.bias)

@@ -1,7 +1,7 @@
 """Whether a module is exactly what the kernels compute. They read raw memory and call none of its parts."""
 
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
+from itertools import chain, starmap
 from operator import is_
 from typing import NamedTuple
 
@@ -9,11 +9,18 @@ import torch
 from timm.layers import DropPath
 from torch import Tensor, nn
 
+from timm_foldnet.models.layers import Layer, Stem
 from timm_foldnet.models.torch_state import HOOKS, is_intercepted
 
 _STAGE = (nn.Conv2d, nn.GELU, nn.BatchNorm2d)
 _STEM = dict(zip(("conv", "act", "norm"), _STAGE, strict=True))
 _LAYER = dict(zip(("depthwise", "act1", "norm1", "pointwise", "act2", "norm2"), 2 * _STAGE, strict=True))
+# The methods that the kernels stand in for.
+_METHODS = [(kind, "forward") for kind in (*_STAGE, DropPath, Stem, Layer)] + [(Layer, "transform"), (Layer, "mix")]
+
+
+def _methods() -> list[Callable[..., Tensor]]:
+    return list(starmap(getattr, _METHODS))
 
 
 class Stage(NamedTuple):
@@ -31,20 +38,25 @@ class Watch:
     """
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
+        """The first of the modules is not kept alive, and its class is not watched."""
+        self._parts = modules[1:]
+        self._known_classes = list(map(type, self._parts)), _methods()
         self._attributes = [vars(module) for module in modules]
-        self._known_attributes = [
-            state | {name: dict(state[name]) for name in (*HOOKS, "_modules")} for state in self._attributes
-        ]
+        self._known_attributes = [state | {"_modules": dict(state["_modules"])} for state in self._attributes]
+        self._hooks = [state[name] for state in self._attributes for name in HOOKS if not state[name]]
         # Views of the modules' dictionaries, which follow any change to them.
         self._tensors = [held.values() for module in modules for held in (module._parameters, module._buffers) if held]
         self._known_tensors = list(chain.from_iterable(self._tensors))
         self._read = [tensor for tensor in self._known_tensors if tensor is not None and tensor.is_floating_point()]
+        self._weights = [tensor for tensor in self._read if tensor.dim() > 1]
         self._known_memory = self._memory()
         # Assigning to `.data` would free a tensor's memory, and another tensor could then get the same address.
         self._storages = [tensor.untyped_storage() for tensor in self._read]
 
-    def _memory(self) -> list[list[int]]:
-        return [list(map(describe, self._read)) for describe in (Tensor.data_ptr, Tensor.is_contiguous, Tensor.numel)]
+    def _memory(self) -> tuple[list[int], list[bool], list[int]]:
+        """Besides the addresses, what shows that `.data` is now a transposed or shorter view of the same memory."""
+        contiguous, sizes = map(Tensor.is_contiguous, self._read), map(Tensor.numel, self._weights)
+        return list(map(Tensor.data_ptr, self._read)), list(contiguous), list(sizes)
 
     def same_memory(self) -> bool:
         return self._memory() == self._known_memory
@@ -53,6 +65,8 @@ class Watch:
         try:
             return (
                 self._attributes == self._known_attributes
+                and not any(self._hooks)
+                and (list(map(type, self._parts)), _methods()) == self._known_classes
                 and all(map(is_, chain.from_iterable(self._tensors), self._known_tensors))
                 and self.same_memory()
             )
@@ -98,6 +112,9 @@ def working_dtype(x: Tensor) -> torch.dtype:
 
 def _has_parts(module: nn.Module, kinds: dict[str, type[nn.Module]]) -> bool:
     """False once a part is replaced, hooked or patched."""
+    for (owner, _), method in zip(_METHODS, _methods(), strict=True):
+        if getattr(method, "__globals__", {}).get("__name__") != owner.__module__:  # patched on the class
+            return False
     for name, kind in kinds.items():
         part = module._modules.get(name)
         if part is None or type(part) is not kind or is_intercepted(part):

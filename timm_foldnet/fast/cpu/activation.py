@@ -46,7 +46,9 @@ def infer(z: Array, count: int, table: Array, mask: Array, skip: Array | None, o
 
 
 @inline
-def forward(z: Array, count: int, table: Array, mask: Array, a: Array, derivative: Array, sums: Array, upcoming: Upcoming) -> None:
+def forward(
+    z: Array, count: int, table: Array, mask: Array, a: Array, derivative: Array, sums: Array, upcoming: Upcoming
+) -> None:
     """a = gelu(z) - PIVOT and derivative = gelu'(z), with the sums of a and a * a."""
     pivot, total, squares = load(table, PIVOT), zeros(1), zeros(1)
     for pixel in range(0, count, GROUP):
@@ -63,7 +65,15 @@ def forward(z: Array, count: int, table: Array, mask: Array, a: Array, derivativ
 
 @inline
 def backward(
-    grad: Array, factor: float, count: int, table: Array, a: Array, derivative: Array, grad_z: Array, sums: Array, upcoming: Upcoming
+    grad: Array,
+    factor: float,
+    count: int,
+    table: Array,
+    a: Array,
+    derivative: Array,
+    grad_z: Array,
+    sums: Array,
+    upcoming: Upcoming,
 ) -> None:
     """grad_z = (grad * factor * SCALE + a * GRAD_SCALE + GRAD_SHIFT) * derivative, with its sum."""
     scale, grad_scale, grad_shift = load(table, SCALE) * factor, load(table, GRAD_SCALE), load(table, GRAD_SHIFT)

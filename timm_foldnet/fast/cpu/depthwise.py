@@ -80,7 +80,7 @@ def _pad(plane: Array, height: int, width: int, first_row: int, rows: int, k: in
 def _convolve(
     padded: Array, packed: Array, bias: Vector, rows: int, width: int, k: int, z: Array, upcoming: tuple[int, ...]
 ) -> None:
-    """Two rows of TILE pixels at a time. Meanwhile it prefetches as much as it computes at each `upcoming` address."""
+    """Two rows of TILE pixels at a time. Meanwhile it prefetches as much at each `upcoming` address, unless 0."""
     step, pitch, fetched = per_word(padded), padded.shape[1], 0
     for y in range(0, rows, 2):
         # Right to left: a tile that passes the end of its row spills into the next, which is written after it.
@@ -93,9 +93,10 @@ def _convolve(
                     lower = dot(lower, load_run(padded, at + pitch, TILE), tap)
             store_apart(z, pixel_index(y, x, width, step), upper, step)
             store_apart(z, pixel_index(y + 1, x, width, step), lower, step)
-            for _ in range(2 * TILE // step):
-                prefetch(upcoming, fetched)
-                fetched += 1
+            if upcoming[0]:
+                for word in range(2 * TILE // step):
+                    prefetch(upcoming, fetched + word)
+                fetched += 2 * TILE // step
 
 
 @inline
@@ -145,7 +146,9 @@ def steps(k: int) -> Steps:
 
         _pad(x[block], work.height, work.width, 0, work.height, k, padded)
         _convolve(padded, packed, load(table, BIAS), work.height, work.width, k, z, (address_of(a[block]), next_term))
-        activation.forward(z, count, table, work.mask, a[block], derivative[block], sums, (next_skip, _following(x, block)))
+        activation.forward(
+            z, count, table, work.mask, a[block], derivative[block], sums, (next_skip, _following(x, block))
+        )
 
     @step
     def infer(work: Work, job: Job) -> None:
@@ -155,7 +158,7 @@ def steps(k: int) -> Steps:
         padded, z, strip = work.padded[job.thread], work.z[job.thread, 0], work.strip[job.thread]
         for block in range(work.blocks):
             table, packed = work.tables[job.stage, block], work.filters[job.layer % 2, block]
-            upcoming = (_following(x, block) + start * 4 * LANES // per_word(x),)
+            upcoming = (0 if work.fits_cache else _following(x, block) + start * 4 * LANES // per_word(x),)
             _pad(x[block], work.height, work.width, first_row, rows, k, padded)
             _convolve(padded, packed, load(table, BIAS), rows, work.width, k, z, upcoming)
             activation.infer(z, count, table, work.mask[start:], None, strip[block])

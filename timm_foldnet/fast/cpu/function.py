@@ -166,8 +166,7 @@ class Pass:
             drop_path=self.drop_path,
             mask=plan.mask,
             **plan.sizes,  # type: ignore[arg-type]
-            **saved,  # type: ignore[arg-type]
-            **scratch,  # type: ignore[arg-type]
+            **plan.share_memory(saved | scratch),  # type: ignore[arg-type]
         )
         if kind not in plan.queues:
             plan.queues[kind] = tasks.make_queue(Schedule(plan).phases(kind), work)

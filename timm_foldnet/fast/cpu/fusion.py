@@ -40,9 +40,8 @@ def pack(work: Work, job: Job) -> None:
     """For one block of outputs: W and b as they are."""
     block, packed = job.item, work.weights[job.layer % 2, job.item]
     for pair in range(0, _input_sizes(work, job.stage)[1], 2):
-        first = transpose(_square(work, job.stage, block, pair))
-        second = transpose(_square(work, job.stage, block, pair + 1))
-        store(packed, pair * LANES // per_word(packed), pair_up(first, second, packed))
+        words = pair_up(_square(work, job.stage, block, pair), _square(work, job.stage, block, pair + 1), packed)
+        store(packed, pair * LANES // per_word(packed), transpose(words))
     bias = load_block(work, work.parameters[job.stage].conv_bias, block)
     store(work.tables[job.stage, block], BIAS, bias)
     store(work.tables[job.stage, block], EXPECTED, bias)

@@ -43,15 +43,15 @@ def _rise(s: float) -> float:
 
 
 def _piecewise(
-    function: Callable[[float], float], pieces: int, step: float, degree: int, centred: bool
+    function: Callable[[float], float], step: float, degree: int, centred: bool
 ) -> Callable[[Vector, Vector], Vector]:
     """An intrinsic of (s, ROUNDER + i) for piece i, which lies around i * step. The last is the limit at infinity.
 
     If `centred`, it takes s - i * step in place of s, which keeps a high degree from losing digits.
     """
-    table = np.zeros((degree + 1, pieces))
+    table = np.zeros((degree + 1, PIECES))
     table[0, -1] = function(100)
-    for i in range(pieces - 1):
+    for i in range(PIECES - 1):
         fit = Chebyshev.interpolate(np.vectorize(function), degree, [max(0, i - 0.5) * step, (i + 0.5) * step])
         table[:, i] = fit(Polynomial([i * step * centred, 1])).coef
 
@@ -68,23 +68,24 @@ def _piecewise(
     return intrinsic(typed)
 
 
-# For float32, GELU and its derivative are within 6e-7. For bfloat16, GELU is within 3e-4 and its derivative 1e-3.
-FINE_STEP, FINE_DEGREE = 6 / (LANES - 1.5), 5 if LANES == 16 else 7
-_fine_tail, _fine_rise = (_piecewise(f, LANES, FINE_STEP, FINE_DEGREE, True) for f in (_tail, _rise))
-COARSE_PIECES, COARSE_STEP = 2 * LANES, 0.135
-_coarse_tail, _coarse_rise = (_piecewise(f, COARSE_PIECES, COARSE_STEP, 1, False) for f in (_tail, _rise))
+# For float32, GELU and its derivative are within 6e-7. For bfloat16, GELU is within 3e-4 and its derivative 1.1e-3.
+# Only AVX-512 looks up in two registers at once, and only it computes in bfloat16.
+PIECES, FINE_STEP, DEGREE = (32, 0.185, 3) if LANES == 16 else (8, 0.9, 7)
+_fine_tail, _fine_rise = _piecewise(_tail, FINE_STEP, DEGREE, True), _piecewise(_rise, FINE_STEP, DEGREE + 1, True)
+COARSE_STEP = 0.135
+_coarse_tail, _coarse_rise = _piecewise(_tail, COARSE_STEP, 1, False), _piecewise(_rise, COARSE_STEP, 1, False)
 
 
 @inline
 def gelu(x: Vector, like: np.ndarray) -> tuple[Vector, Vector]:
     """GELU and its derivative, as accurate as the numbers in the array `like`."""
     if per_word(like) == 1:
-        s = minimum(FINE_STEP * (LANES - 1), copysign(x, 1.0))
+        s = minimum(FINE_STEP * (PIECES - 1), copysign(x, 1.0))
         index = s * (1 / FINE_STEP) + ROUNDER
         offset = s - (index - ROUNDER) * FINE_STEP
         tail, rise = _fine_tail(offset, index), _fine_rise(offset, index)
     else:
-        s = minimum(COARSE_STEP * (COARSE_PIECES - 1), copysign(x, 1.0))
+        s = minimum(COARSE_STEP * (PIECES - 1), copysign(x, 1.0))
         index = s * (1 / COARSE_STEP) + ROUNDER
         tail, rise = _coarse_tail(s, index), _coarse_rise(s, index)
     return maximum(0.0, x) - s * tail, copysign(rise, x) + 0.5

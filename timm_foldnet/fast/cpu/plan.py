@@ -12,7 +12,8 @@ from timm_foldnet.fast.cpu.tasks import Queue
 from timm_foldnet.fast.cpu.work import LAYER, SUM_TAPS, TABLE_ROWS
 from timm_foldnet.graph.wiring import stream_indices
 
-STRIP_PIXELS = 128  # a strip and its copy for the product then fit the L2 cache, beside the weights
+STRIP_PIXELS = 256  # a strip and its copy for the product then fit the L2 cache, beside the weights
+SMALL_BYTES = 2**17  # a few tensors of this size stay in the L2 cache
 PARTS_PER_THREAD = 4  # with several tasks each, a thread that loses its core holds the others up less
 Shapes = dict[str, tuple[tuple[int, ...], type]]  # the shape and type of arrays, by name
 
@@ -60,6 +61,11 @@ class Plan:
         return min(self.parts, max(request.threads, request.batch * len(self.mask) // 2048))
 
     @property
+    def outputs_are_streams(self) -> bool:
+        """In float32 the reversible streams need no copy for the convolution to read."""
+        return self.request.reversible and not self.request.paired
+
+    @property
     def patch_blocks(self) -> int:
         return _even_blocks(self.sizes["patch_values"])
 
@@ -88,6 +94,9 @@ class Plan:
             "patch_order": model.patch_order,
             "strip_rows": strip_rows,
             "strips": _ceil(request.height, strip_rows),
+            "fits_cache": int(
+                request.batch * len(self.mask) * model.channels * 4 // (1 + request.paired) <= SMALL_BYTES
+            ),
         }
 
     @cached_property
@@ -98,7 +107,9 @@ class Plan:
         layers["skip"][1:], layers["stream"][1:] = skips, streams
         # On the way back, the first layer reads x_0 from a stream other than its own.
         layers["stream"][0] = max(*streams, request.reversible)
-        if not request.reversible:
+        if self.outputs_are_streams:
+            layers["output"] = layers["stream"]
+        elif not request.reversible:
             layers["output"] = self._output_places(skips)
         if request.first_trained is not None and not request.recompute:
             layers["kept"] = np.maximum(0, np.arange(self.depth + 1) - request.first_trained)
@@ -134,6 +145,7 @@ class Plan:
         # These three switch off the arrays that the pass does not use.
         training, backward, reversible = not request.inference, request.first_trained is not None, request.reversible
         kept, streams = training * (layers["kept"].max() + 1), layers["stream"].max() + 1
+        copied_streams = streams if reversible and not self.outputs_are_streams else 0
         rows = request.height if training else min(request.height, sizes["strip_rows"])
         saved: Shapes = {
             "patches": ((batch, patch_blocks, *plane), word),
@@ -141,7 +153,7 @@ class Plan:
             "activations": ((kept, 2, *tensor), word),
             "derivatives": ((kept, 2, *tensor), word),
             "tables": ((2 * self.depth + 1, blocks, TABLE_ROWS, LANES), real),
-            "streams": ((reversible * streams, batch, blocks, pixels + 1, LANES), real),
+            "streams": ((copied_streams, batch, blocks, pixels + 1, LANES), real),
             "checksums": ((reversible * self.parts, self.depth + 1, 2, GROUP, LANES), real),
         }
         scratch: Shapes = {
@@ -150,7 +162,7 @@ class Plan:
             "sums": ((training * self.parts, blocks, SUM_TAPS + k * k, LANES), real),
             "weight_sums": ((backward * self.weight_parts, widest, blocks * LANES, LANES), real),
             "grad_streams": ((backward * streams, *tensor), word),
-            "grad_inputs": ((backward * batch, blocks, *plane), word),
+            "grad_inputs": ((backward * (not request.recompute) * batch, blocks, *plane), word),
             "grad_patches": ((request.image_gradient * batch, patch_blocks, *plane), word),
             "padded": ((threads, rows + k + 1, _ceil(request.width, TILE) * TILE + k - 1, LANES), word),
             # With room for what a convolution's last tiles spill, and for packing weights.
@@ -160,3 +172,11 @@ class Plan:
             "operand": ((threads, strip * widest // per_word, LANES), word),
         }
         return saved, scratch
+
+    def share_memory(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Put in the arrays that `shapes` leaves empty because they can be others."""
+        if self.outputs_are_streams:
+            arrays["streams"] = arrays["outputs"]
+        if self.request.recompute:  # each strip of these derivatives is used up just before that gradient is written
+            arrays["grad_inputs"] = arrays["derivatives"][0, 0]
+        return arrays

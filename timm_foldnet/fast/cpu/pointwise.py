@@ -24,7 +24,7 @@ from timm_foldnet.fast.cpu.tasks import Job, step
 from timm_foldnet.fast.cpu.work import BIAS, Work, kept, output, strip_of
 
 Array = np.ndarray
-Upcoming = tuple[int, ...]  # addresses to prefetch from
+Upcoming = tuple[int, ...]  # addresses to prefetch from, or zeros
 
 
 @inline
@@ -47,8 +47,12 @@ def _multiply(
     biases: tuple[Vector, Vector],
     out: Array,
     upcoming: Upcoming,
+    next_weights: tuple[int, int],
 ) -> None:
-    """out[0] and out[1], for the two blocks of outputs that `weights` starts with."""
+    """out[0] and out[1], for the two blocks of outputs that `weights` starts with.
+
+    It prefetches `count` pixels at each `upcoming` address, and at `next_weights[0]` so many registers for each tile.
+    """
     first_weights, second_weights, first_out, second_out = weights[0], weights[1], out[0], out[1]
     for pixel in range(0, count, TILE):
         first, second = zeros(TILE) + biases[0], zeros(TILE) + biases[1]
@@ -59,8 +63,11 @@ def _multiply(
                 second = dot(second, inputs, load(second_weights, group * LANES + lane))
         write(first_out, pixel, first)
         write(second_out, pixel, second)
-        for word in range(TILE // per_word(operand)):
-            prefetch(upcoming, pixel // per_word(operand) + word)
+        if upcoming[0]:
+            for word in range(TILE // per_word(operand)):
+                prefetch(upcoming, pixel // per_word(operand) + word)
+        for word in range(next_weights[1]):
+            prefetch((next_weights[0],), pixel // TILE * next_weights[1] + word)
 
 
 @inline
@@ -98,7 +105,7 @@ def forward(work: Work, job: Job) -> None:
     groups = _copy_operand(inputs, start, count, operand)
     for pair in range(0, work.blocks, 2):
         upcoming = _both(a, pair, word) + _both(inputs, pair + ahead, next_word)
-        _multiply(operand, groups, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming)
+        _multiply(operand, groups, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, (0, 0))
         for block in range(pair, pair + 2):
             table, sums, mask = work.tables[job.stage, block], work.sums[job.part, block], work.mask[start:]
             activation.forward(z[block - pair], count, table, mask, a[block, word:], derivative[block, word:], sums, ())
@@ -113,9 +120,15 @@ def infer(work: Work, job: Job) -> None:
     inputs, first = (work.strip[job.thread], 0) if job.layer > 0 else (work.patches[image], start)
     word = start // per_word(out)
 
+    # At a small batch, packing the next layer's weights would wait for memory. Each product fetches its share of them.
+    next_weight = work.parameters[min(job.stage + 2, len(work.parameters) - 1)].conv_weight
+    share = work.channels**2 // (LANES * work.batch * work.strips * work.blocks // 2)  # in registers
+
     groups = _copy_operand(inputs, first, count, operand)
     for pair in range(0, work.blocks, 2):
-        _multiply(operand, groups, count, weights[pair:], _biases(work, job.stage, pair), z, _both(skip, pair, word))
+        fetch = next_weight + (job.item * work.blocks + pair) // 2 * share * 4 * LANES, share * TILE // count
+        upcoming = (0, 0) if work.fits_cache else _both(skip, pair, word)
+        _multiply(operand, groups, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, fetch)
         for block in range(pair, pair + 2):
             table, mask = work.tables[job.stage, block], work.mask[start:]
             if job.layer > 0:
@@ -176,4 +189,4 @@ def input_gradient(work: Work, job: Job) -> None:
     for pair in range(0, len(out), 2):
         upcoming = _both(grad, pair + ahead, next_word) + _both(out, pair + ahead, next_word)
         targets = out[pair, word:], out[pair + 1, word:]
-        _multiply(operand, groups, count, weights[pair:], (zeros(1), zeros(1)), targets, upcoming)
+        _multiply(operand, groups, count, weights[pair:], (zeros(1), zeros(1)), targets, upcoming, (0, 0))

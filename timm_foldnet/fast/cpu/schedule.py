@@ -56,10 +56,14 @@ class Schedule:
             phases += self._transform(layer, pending, again)
             pending = [(residual.add, 2 * layer)]
             if self.request.reversible:
-                pending = [(residual.add_exactly, 2 * layer), (residual.read_stream, 2 * layer)]
+                pending = [(residual.add_exactly, 2 * layer), *self._read_stream(layer)]
             if layer in self.request.outputs and not again:
                 pending.append((layout.write_features, 2 * layer))
         return [*phases, self.planes(*pending)]
+
+    def _read_stream(self, layer: int) -> list[Step]:
+        copies = self.request.reversible and not self.plan.outputs_are_streams
+        return [(residual.read_stream, 2 * layer)] if copies else []
 
     def _transform(self, layer: int, make_input: list[Step], again: bool) -> list[Phase]:
         """Both stages of a layer, up to the last BatchNorm's table."""
@@ -85,9 +89,8 @@ class Schedule:
         phases = [self.planes((residual.clear_gradient, 2 * depth), *self._output_gradient(depth))]
         for layer in range(depth, request.first_trained - 1, -1):
             if request.recompute:
-                make_input = [(residual.read_stream, 2 * layer - 2)] * request.reversible
                 undo = [(residual.subtract_exactly, 2 * layer)] * (request.reversible and layer > 0)
-                phases += self._transform(layer, make_input, again=True)
+                phases += self._transform(layer, self._read_stream(layer - 1), again=True)
                 phases.append(self.planes(*undo, (residual.sum_gradient, 2 * layer)))
             phases += self._pointwise_backward(layer)
             if layer > 0:

@@ -137,10 +137,8 @@ def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -
 
 
 def look_up(builder: ir.IRBuilder, table: Sequence[float], index: ir.Value) -> ir.Value:
-    """table[i] in each lane, where i is the lowest bits of `index`. The table fills one register or two."""
+    """table[i] in each lane, where i is the lowest bits of `index`. With AVX-512 the table fills two registers."""
     values, index = [float(value) for value in table], builder.bitcast(index, WORDS)
-    if LANES == 16 and len(values) == LANES:
-        return call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS, FLOATS(values), index)
     if LANES == 16:
         halves = FLOATS(values[:LANES]), index, FLOATS(values[LANES:])
         return call(builder, "llvm.x86.avx512.vpermi2var.ps.512", FLOATS, *halves)
@@ -201,11 +199,14 @@ def dot(typing: Context, total: Vector, many: Vector, one: Vector) -> Typed:
 
 
 @intrinsic
-def transpose(typing: Context, square: Vector) -> Typed:
-    """Lane j of register i becomes lane i of register j."""
-    assert square.count == LANES
+def transpose(typing: Context, vector: Vector) -> Typed:
+    """In each square of LANES registers, lane j of register i becomes lane i of register j."""
 
-    def emit(builder: ir.IRBuilder, rows: Registers) -> Registers:
+    def emit(builder: ir.IRBuilder, registers: Registers) -> Registers:
+        squares = (registers[first : first + LANES] for first in range(0, len(registers), LANES))
+        return [row for rows in squares for row in emit_square(builder, rows)]
+
+    def emit_square(builder: ir.IRBuilder, rows: Registers) -> Registers:
         half = LANES // 2
         zipped = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
         orders = zipped, [index + half for index in zipped]
@@ -213,4 +214,4 @@ def transpose(typing: Context, square: Vector) -> Typed:
             rows = [shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in orders]
         return rows
 
-    return emitting(square, (square,), emit)
+    return emitting(vector, (vector,), emit)

@@ -38,11 +38,11 @@ class Snapshot:
         self.parameters = addresses(self.state.parameters)
         self.norms = np.array([_describe(norm) for _, norm in stages], NORM)
 
-        self.roots = model.stem, model.blocks
+        self.roots = model.blocks, model.stem
         self.watch = Watch([part for root in self.roots for part in root.modules()])
 
     def is_current(self, model: FoldNet) -> bool:
-        return (model.stem, model.blocks) == self.roots and self.watch.unchanged()
+        return (model.blocks, model.stem) == self.roots and self.watch.unchanged()
 
     def count_batch(self, depth: int) -> np.ndarray:
         """Count a batch in each BatchNorm that is training, and return `norms` with the momentum for it."""

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from itertools import pairwise
 from typing import NamedTuple
 
 import numba
@@ -28,11 +27,16 @@ step: Callable[[Callable[..., None]], Dispatcher] = cached_jit(
     no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False
 )
 
-TASK = np.dtype([(name, np.int64) for name in ("after", "first_step", "end_step", "part", "first_item", "end_item")])
+# A phase starts when `after` tasks are finished. Its own tasks are numbered from `first_task`.
+PHASE = np.dtype(
+    [(name, np.int64) for name in ("after", "first_task", "parts", "items", "first_step", "end_step", "reverse")]
+)
 STEP = np.dtype([("function", np.int64), ("stage", np.int64)])
-# Indices of the counters that the threads share, a cache line apart.
-JOINED, FAILED, TAKEN, FINISHED = 0, 8, 16, 24
-SPINS = 4000  # before a waiting thread sleeps, which frees its core for the thread that it waits for
+# Indices of the counters that the threads share. From TAKEN on there is one for each task.
+JOINED, FAILED, FINISHED, TAKEN = 0, 1, 16, 32
+# A waiting thread spins at first, then offers its core to other threads, and at last sleeps. An idle core lets the
+# system move a thread there that has lost its own.
+SPINS, OFFERS = 200, 1000
 
 
 class Job(NamedTuple):
@@ -49,31 +53,30 @@ class Phase(NamedTuple):
     items: int
     parts: int  # the items are split into at most this many tasks
     steps: Sequence[tuple[Dispatcher, int]]  # each with its stage
-    reverse: bool = False  # start with the last part, which the phase before has left in the cache
+    reverse: bool = False  # begin with the last items, which the phase before has left in the cache
     waits: bool = True  # False if it may run beside the phase before
 
 
 class Queue(NamedTuple):
-    tasks: np.ndarray  # of TASK
+    phases: np.ndarray  # of PHASE
     steps: np.ndarray  # of STEP
+    tasks: int
+    spins: int
 
 
 def make_queue(phases: Sequence[Phase], work: tuple[object, ...]) -> Queue:
     """Split the phases into tasks, and compile their steps for the types in the named tuple `work`."""
     signature = native.Reference(numba.typeof(work)), numba.typeof(Job(0, 0, 0, 0, 0))
     address = cache(lambda function: _address(function, signature))
-    tasks: list[tuple[int, ...]] = []
+    rows: list[tuple[int, ...]] = []
     steps: list[tuple[int, int]] = []
-    after = 0
+    after = tasks = 0
     for phase in phases:
-        after = len(tasks) if phase.waits else after
-        first_step = len(steps)
+        after, parts = tasks if phase.waits else after, min(phase.parts, phase.items)
+        rows.append((after, tasks, parts, phase.items, len(steps), len(steps) + len(phase.steps), phase.reverse))
         steps += [(address(function), stage) for function, stage in phase.steps]
-        parts = min(phase.parts, phase.items)
-        bounds = pairwise(phase.items * part // parts for part in range(parts + 1))
-        found = [(after, first_step, len(steps), part, *items) for part, items in enumerate(bounds)]
-        tasks += reversed(found) if phase.reverse else found
-    return Queue(np.array(tasks, TASK), np.array(steps, STEP))
+        tasks += parts
+    return Queue(np.array(rows, PHASE), np.array(steps, STEP), tasks, SPINS + OFFERS)
 
 
 def _address(function: Dispatcher, signature: tuple[types.Type, ...]) -> int:
@@ -83,23 +86,32 @@ def _address(function: Dispatcher, signature: tuple[types.Type, ...]) -> int:
 
 
 @inline
-def _take_tasks(work: native.Reference, tasks: np.ndarray, steps: np.ndarray, counters: np.ndarray) -> None:
+def _take_tasks(work: native.Reference, queue: Queue, counters: np.ndarray, threads: int) -> None:
     thread = native.count_up(counters, JOINED)
-    while True:
-        index = native.count_up(counters, TAKEN)
-        if index >= len(tasks):
-            return
-        task = tasks[index]
-        spins = 0
-        while native.read_count(counters, FINISHED) < task.after:
+    for index in range(len(queue.phases)):
+        phase, spins = queue.phases[index], 0
+        while native.read_count(counters, FINISHED) < phase.after:
             spins += 1
-            native.pause() if spins < SPINS else native.sleep()
-        for item in range(task.first_item, task.end_item):
-            for i in range(task.first_step, task.end_step):
-                stage = steps[i].stage
-                if native.call_step(steps[i].function, work, Job(stage, (stage + 1) // 2, item, task.part, thread)):
-                    native.count_up(counters, FAILED)
-        native.count_up(counters, FINISHED)
+            if spins < SPINS:
+                native.pause()
+            elif spins < queue.spins:
+                native.give_way()
+            else:
+                native.sleep()
+        # A thread starts with the same share of every phase, whose data is in its own cache.
+        # Then it takes what the others have not reached.
+        start, end = phase.parts * thread // threads, phase.parts * (thread + 1) // threads
+        for turn in range(phase.parts):
+            part = start + turn if not phase.reverse and turn < end - start else (end - 1 - turn) % phase.parts
+            taken = TAKEN + phase.first_task + part
+            if native.read_count(counters, taken) or native.count_up(counters, taken):
+                continue
+            for item in range(phase["items"] * part // phase.parts, phase["items"] * (part + 1) // phase.parts):
+                for i in range(phase.first_step, phase.end_step):
+                    function, stage = queue.steps[i].function, queue.steps[i].stage
+                    if native.call_step(function, work, Job(stage, (stage + 1) // 2, item, part, thread)):
+                        native.count_up(counters, FAILED)
+            native.count_up(counters, FINISHED)
 
 
 _take_tasks_in_team = native.in_team(_take_tasks)
@@ -107,7 +119,7 @@ _take_tasks_in_team = native.in_team(_take_tasks)
 
 @cached_jit(_nrt=False)
 def _run(work: tuple[object, ...], queue: Queue, counters: np.ndarray, start_team: int, threads: int) -> None:
-    _take_tasks_in_team(start_team, threads, (native.refer_to(work), queue.tasks, queue.steps, counters))
+    _take_tasks_in_team(start_team, threads, (native.refer_to(work), queue, counters, threads))
 
 
 def _find_openmp() -> int:
@@ -124,13 +136,13 @@ _START_TEAM, _PROCESS = _find_openmp(), os.getpid()
 
 
 def run(queue: Queue, work: tuple[object, ...], threads: int) -> None:
-    counters = np.zeros(FINISHED + 1, np.int64)
+    counters = np.zeros(TAKEN + queue.tasks, np.int64)
     if threads == 1:
         _run(work, queue, counters, 0, 1)
     elif _START_TEAM and os.getpid() == _PROCESS:  # OpenMP's threads do not survive a fork
         _run(work, queue, counters, _START_TEAM, threads)
     else:
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda _: _run(work, queue, counters, 0, 1), range(threads)))
+            list(pool.map(lambda _: _run(work, queue, counters, 0, threads), range(threads)))
     if counters[FAILED]:
         raise RuntimeError("a kernel of the fast path failed. They cannot run with NUMBA_BOUNDSCHECK set")

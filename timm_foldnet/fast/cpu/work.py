@@ -56,6 +56,7 @@ class Work(NamedTuple):
     patch_order: int  # 1 if channels are the last axis of the stem's weight in memory, else 0
     strip_rows: int
     strips: int  # in an image
+    fits_cache: int  # 1 if the streams are so small that inference need not prefetch them
     grid: float  # in reversible training, streams are multiples of this
 
     # The model, and the tensors outside.
