@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from timm_foldnet import FoldNet, optimize
-from timm_foldnet.fast.cpu import buffers, function
+from timm_foldnet.fast.cpu import buffers, passes
 
 sizes = {
     "skips": wirings.map(lambda skips: skips[:4]),
@@ -177,7 +177,7 @@ def test_no_kernel_writes_outside_its_arrays(skips, dim, patch, shape, bf16, lay
 
     with (
         mock.patch.object(buffers, "_padded_bytes", lambda s: padded_bytes(s) + gap),
-        mock.patch.object(function, "carve", carve),
+        mock.patch.object(passes, "carve", carve),
     ):
         with torch.set_grad_enabled(mode != "inference"), torch.autocast("cpu", enabled=bf16):
             features = model.forward_features(images.requires_grad_())

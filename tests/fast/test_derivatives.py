@@ -92,6 +92,20 @@ def loss_on_hooked_activations(model, images):
     return flat(p.grad for p in model.parameters())
 
 
+def generated_weight(model, images):
+    conv, code = model.blocks[1].pointwise, torch.ones(8, 1, 1, requires_grad=True)
+    weight = conv.weight.detach()
+    del conv.weight
+    conv.weight = weight * code
+    return torch.autograd.grad(loss_of(model(images)), code)[0]
+
+
+def zero_gradient(model, images):
+    first, last = model.forward_intermediates(images, [0, 3], intermediates_only=True)
+    (last.square().sum() + first.sgn().sum()).backward()  # sgn's gradient is a tensor with no memory
+    return flat(p.grad for p in [*model.stem.parameters(), *model.blocks[3].parameters()])
+
+
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph", "ignore:There is a performance drop")
 @pytest.mark.parametrize("fold", [1, 3])
 @pytest.mark.parametrize(("fast", "checkpointing"), [(True, False), (False, True), (True, True)])
@@ -109,6 +123,8 @@ def loss_on_hooked_activations(model, images):
         mode_changed_before_backward,
         hooked_parameter,
         loss_on_hooked_activations,
+        generated_weight,
+        zero_gradient,
     ],
 )
 def test_it_is_the_plain_models(derivative, fast, checkpointing, fold):

@@ -47,6 +47,11 @@ for name, expected in observe(plain, images).items():
     assert distance(found[name], expected, 1e-3) < 1e-4, name
 assert distance(second_derivative(fast), second_derivative(plain)) < 1e-3
 for model in (plain, fast):
+    model.train().zero_grad()
+    model.set_grad_checkpointing(model is fast)
+    model(images[:, :, :4, :8]).square().sum().backward()
+assert distance(fast.stem.conv.weight.grad, plain.stem.conv.weight.grad) < 1e-2
+for model in (plain, fast):
     model.blocks[0].act1.register_forward_hook(lambda _, __, out: -out)
 assert distance(fast(small), plain(small)) < 1e-4
 """

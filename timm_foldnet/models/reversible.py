@@ -16,7 +16,7 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import is_reversible
 from timm_foldnet.models.layers import ResidualBlock
 from timm_foldnet.models.recompute import ModuleState, Rerun, aliases, checkpointed, differentiate
-from timm_foldnet.models.torch_state import has_global_hooks, is_intercepted
+from timm_foldnet.models.torch_state import has_global_hooks, holds_stray_tensor, is_intercepted
 
 GRID = 2.0**-12
 LIMIT = 2**24 * GRID
@@ -41,8 +41,9 @@ def checkpointing_step(
     """A stand-in for `layer(x, skip)`, for each layer in turn from x_0, that keeps as little as the model allows."""
     if torch.compiler.is_compiling() or not can_reverse(skips, training):
         return checkpointed
-    # A hook may put an activation into the loss, and only ordinary checkpointing leaves those in the graph.
-    if has_global_hooks() or any(is_intercepted(part) for layer in layers for part in layer.modules()):
+    # The tape connects a layer to the graph by its input, parameters and output alone. A hook may add other ways.
+    parts = [part for layer in layers for part in layer.modules()]
+    if has_global_hooks() or any(is_intercepted(part) or holds_stray_tensor(part) for part in parts):
         return checkpointed
     return Tape(layers, x).step
 

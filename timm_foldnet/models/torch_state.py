@@ -20,6 +20,13 @@ def is_intercepted(module: nn.Module) -> bool:
     return any(state[name] for name in HOOKS) or any(replaced)
 
 
+def holds_stray_tensor(module: nn.Module) -> bool:
+    """Whether an attribute or buffer that is no parameter needs a gradient, as a generated weight does."""
+    replicated = getattr(module, "_former_parameters", ())
+    held = (value for name, value in (vars(module) | module._buffers).items() if name not in replicated)
+    return any(isinstance(value, Tensor) and value.requires_grad for value in held)
+
+
 def has_global_hooks() -> bool:
     return any(map(vars(modules).__getitem__, _GLOBAL_HOOKS))
 

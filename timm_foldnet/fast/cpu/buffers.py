@@ -36,6 +36,16 @@ class Pool(Generic[T]):
             return make(), free.append
 
 
+class Pools:
+    def __init__(self) -> None:
+        self.saved: Pool[np.ndarray] = Pool()  # the bytes that a backward pass needs from its forward pass
+        self.scratch: Pool[dict[str, np.ndarray]] = Pool()  # the arrays that are in use only during a call
+
+    def clear(self) -> None:
+        self.saved.clear()
+        self.scratch.clear()
+
+
 def _padded_bytes(shape: tuple[int, ...]) -> int:
     return -(-4 * math.prod(shape) // CACHE_LINE) * CACHE_LINE
 

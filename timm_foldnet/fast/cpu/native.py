@@ -80,16 +80,6 @@ def pause(typing: Context) -> Typed:
 
 
 @intrinsic
-def give_way(typing: Context) -> Typed:
-    """Let another thread run, if one is waiting for this core."""
-
-    def emit(builder: ir.IRBuilder) -> None:
-        call(builder, "SwitchToThread" if os.name == "nt" else "sched_yield", I32)
-
-    return emitting(types.none, (), emit)
-
-
-@intrinsic
 def sleep(typing: Context) -> Typed:
     def emit(builder: ir.IRBuilder) -> None:
         if os.name == "nt":

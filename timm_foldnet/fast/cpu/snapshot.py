@@ -16,6 +16,8 @@ from timm_foldnet.models.layers import Layer, Stem
 from timm_foldnet.models.recompute import ModuleState
 from timm_foldnet.models.torch_state import is_intercepted
 
+PER_STAGE = 4  # parameters
+
 
 class Architecture(NamedTuple):
     in_channels: int
@@ -44,10 +46,14 @@ class Snapshot:
     def is_current(self, model: FoldNet) -> bool:
         return (model.blocks, model.stem) == self.roots and self.watch.unchanged()
 
+    def up_to(self, depth: int) -> list[Tensor]:
+        """The parameters of the stem and the first `depth` layers."""
+        return self.state.parameters[: PER_STAGE * (2 * depth + 1)]
+
     def count_batch(self, depth: int) -> np.ndarray:
         """Count a batch in each BatchNorm that is training, and return `norms` with the momentum for it."""
-        norms, counted = self.norms.copy(), [(i, s.norm) for i, s in enumerate(self.stages[: 2 * depth + 1])]
-        counted = [(index, norm) for index, norm in counted if norm.training]
+        norms = self.norms.copy()
+        counted = [(index, norm) for index, (_, norm) in enumerate(self.stages[: 2 * depth + 1]) if norm.training]
         if counted:
             torch._foreach_add_([norm.num_batches_tracked for _, norm in counted], 1)  # type: ignore[misc]
         for index, norm in counted:
@@ -63,7 +69,7 @@ def _describe(norm: nn.BatchNorm2d) -> tuple[int, int, bool, float, float]:
 
 
 def addresses(tensors: list[Tensor]) -> np.ndarray:
-    """Four tensors a stage, as PARAMETERS."""
+    """As PARAMETERS."""
     return np.array(list(map(Tensor.data_ptr, tensors)), np.int64).view(PARAMETERS)
 
 

@@ -34,9 +34,9 @@ PHASE = np.dtype(
 STEP = np.dtype([("function", np.int64), ("stage", np.int64)])
 # Indices of the counters that the threads share. From TAKEN on there is one for each task.
 JOINED, FAILED, FINISHED, TAKEN = 0, 1, 16, 32
-# A waiting thread spins at first, then offers its core to other threads, and at last sleeps. An idle core lets the
-# system move a thread there that has lost its own.
-SPINS, OFFERS = 200, 1000
+# A waiting thread spins this often and then sleeps, so that the system can move the thread that it waits for to its
+# core. Yielding would be worse: Linux then gives a whole time slice to any other process.
+SPINS = 4000
 
 
 class Job(NamedTuple):
@@ -76,7 +76,7 @@ def make_queue(phases: Sequence[Phase], work: tuple[object, ...]) -> Queue:
         rows.append((after, tasks, parts, phase.items, len(steps), len(steps) + len(phase.steps), phase.reverse))
         steps += [(address(function), stage) for function, stage in phase.steps]
         tasks += parts
-    return Queue(np.array(rows, PHASE), np.array(steps, STEP), tasks, SPINS + OFFERS)
+    return Queue(np.array(rows, PHASE), np.array(steps, STEP), tasks, SPINS)
 
 
 def _address(function: Dispatcher, signature: tuple[types.Type, ...]) -> int:
@@ -92,10 +92,8 @@ def _take_tasks(work: native.Reference, queue: Queue, counters: np.ndarray, thre
         phase, spins = queue.phases[index], 0
         while native.read_count(counters, FINISHED) < phase.after:
             spins += 1
-            if spins < SPINS:
+            if spins < queue.spins:
                 native.pause()
-            elif spins < queue.spins:
-                native.give_way()
             else:
                 native.sleep()
         # A thread starts with the same share of every phase, whose data is in its own cache.
