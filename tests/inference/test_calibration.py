@@ -19,6 +19,15 @@ def test_the_temperature_that_made_the_labels_is_found(temperature, classes):
     assert fit_temperature(honest * temperature, labels) == pytest.approx(temperature, rel=0.08)
 
 
+def test_one_picture_with_wild_logits_does_not_set_the_temperature():
+    random = torch.Generator().manual_seed(0)
+    logits = 2 * torch.randn(600, 10, generator=random)
+    labels = torch.multinomial(logits.softmax(1), 1, generator=random)[:, 0]
+    expected = fit_temperature(logits, labels)
+    logits[0], labels[0] = 1000 * logits[0], logits[0].argmin()
+    assert fit_temperature(logits, labels) == pytest.approx(expected, rel=0.02)
+
+
 def test_a_small_set_with_no_mistakes_does_not_give_certainty():
     logits, labels = torch.tensor([[3.0, 0.0]] * 18), torch.zeros(18, dtype=torch.int64)
     assert (logits / fit_temperature(logits, labels)).softmax(1)[0, 0] == pytest.approx(19 / 20, abs=1e-3)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
@@ -41,16 +40,21 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     """The divisor of `logits` (image, class) that gives the lowest loss.
 
     As in Platt's method, the targets allow for one more mistake than was seen. Without that, a small set that the
-    model gets all right would drive the temperature to zero.
+    model gets all right would drive the temperature to zero. And each image's loss has a ceiling, since on a strange
+    picture a network can give logits in the thousands, and that one picture would then set the temperature.
     """
     from scipy.optimize import minimize_scalar
 
-    def loss(log_temperature: float) -> float:
-        scaled = logits / math.exp(log_temperature)
-        wrong = scaled.scatter(1, labels[:, None], -torch.inf).logsumexp(1) - scaled.logsumexp(1)
-        return float(F.cross_entropy(scaled, labels) - wrong.mean() / (len(labels) + 1))
+    ceiling = math.log(logits.numel()) + 2
 
-    return math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded", options={"xatol": 1e-4}).x)
+    def loss(log_temperature: float) -> float:
+        log_probabilities = (logits / math.exp(log_temperature)).log_softmax(1)
+        right = log_probabilities.gather(1, labels[:, None]).clamp(min=-ceiling)
+        wrong = log_probabilities.scatter(1, labels[:, None], -torch.inf).logsumexp(1).clamp(min=-ceiling)
+        return -float(right.mean() + wrong.mean() / (len(labels) + 1))
+
+    rough = min(np.arange(-3, 3.1, 0.5), key=loss)  # the ceiling leaves flat parts, on which a search would stall
+    return math.exp(minimize_scalar(loss, bounds=(rough - 0.5, rough + 0.5), options={"xatol": 1e-3}).x)
 
 
 @torch.no_grad()

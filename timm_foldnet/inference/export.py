@@ -15,6 +15,7 @@ from torch import Tensor
 
 from timm_foldnet.data.labels import readable
 from timm_foldnet.errors import FoldNetError, brief
+from timm_foldnet.fast.export import fuse_batchnorms
 from timm_foldnet.files import check_target, write_bytes
 from timm_foldnet.inference.trained import (
     ModelOptions,
@@ -116,7 +117,7 @@ def _write(model: TimmModel, target: Path) -> float:
     with _quiet_exporter():
         try:
             any_batch = ({0: torch.export.Dim("batch")},)
-            program = torch.export.export(model, (images[:2].clone(),), dynamic_shapes=any_batch)
+            program = torch.export.export(fuse_batchnorms(model), (images[:2].clone(),), dynamic_shapes=any_batch)
             content, forward = FORMATS[suffix](program, json.dumps(_metadata(model)))
             # Neither batch has the size that was traced.
             found = torch.cat([forward(images[:1]) - expected[:1], forward(images) - expected])

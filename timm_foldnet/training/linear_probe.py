@@ -15,6 +15,7 @@ PENALTIES = (3e-1, 1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4)  # on the squared w
 FOLDS = 5
 CHOOSING_IMAGES = 1000  # more folds are tried only until this many images have been left out
 ITERATIONS = 60
+MOST_LENGTH = 3.0  # of an image's features, in medians
 
 
 def fit_head(
@@ -24,6 +25,8 @@ def fit_head(
     with recording_embeddings(model) as embeddings:
         features = measure(model, loader, runtime, lambda *_: embeddings(), size=size)  # (image, feature)
     labels, layers = torch.from_numpy(loader.subset.labels), output_layers(model)
+    # On a strange picture, a network's features can be a thousand times their usual size.
+    features = features.renorm(2, 0, MOST_LENGTH * float(features.norm(dim=1).median()))
     mean, spread = features.mean(0), features.std(0)
     # A feature that hardly varies is noise, and must not be blown up. Without a bias, nothing can be subtracted.
     spread, mean = spread + 0.1 * spread.mean() + 1e-6, mean * (layers[0].bias is not None)
