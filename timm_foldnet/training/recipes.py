@@ -82,9 +82,10 @@ PAPER = Recipe(
 PAPER_ABOVE_32_PIXELS = {"epochs": 50, "batch_size": 128}  # its setting for Tiny ImageNet
 FINETUNE = Recipe(
     epochs=20, epoch_repeats=1, batch_size=32, grad_accum_steps=1,
-    opt="adamw", lr=0.002, muon_lr=0.03, momentum=0.95, weight_decay=0.05, decay_all=False, layer_decay=1, clip_grad=0,
+    opt="adamw", lr=3e-3, muon_lr=0.03, momentum=0.95, weight_decay=0.05, decay_all=False, layer_decay=0.85,
+    clip_grad=0,
     sched="cosine", cycle_epochs=8, patience=0, warmup_epochs=1, warmup_lr=0,
-    flip="alternate", crop_scale=0.35, shift=0.125, cutout=0, rotate=0, color_jitter=0, noise=0,
+    flip="alternate", crop_scale=0.6, shift=0.125, cutout=0, rotate=0, color_jitter=0, noise=0,
     rand_augment=False, mixup=0, cutmix=0, start_scale=1, full_size_at=0.8,
     smoothing=0, balance=True, drop=0, drop_path=0, branch_gain=0.3, identity_gain=1,
     fit_head=True, head_only=False, model_ema=False, model_ema_decay=0.9998, precise_bn=True, calibrate=True,

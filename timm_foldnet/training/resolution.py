@@ -21,6 +21,8 @@ HOLDOUT = 0.1
 MOST_TUNING_IMAGES = 1000  # held out for calibration alone, where the data has only a test split
 # A FoldNet keeps half the image's resolution through every layer, so large inputs are very slow.
 LARGEST_DEFAULT_SIDE = 64
+# For weights from smaller images, on photos of new classes. More detail helps until objects outgrow what was learnt.
+PHOTO_SIDE = 48
 FEWEST_DEFAULT_STEPS, MOST_DEFAULT_EPOCHS = 300, 100  # few images need more epochs to reach a useful number of steps
 
 
@@ -83,8 +85,9 @@ def choose_size(options: TrainOptions, start: StartingPoint, found: ImageSizes, 
         return options.img_size, options.img_size
     own = start.own_size
     limit = LARGEST_DEFAULT_SIDE if start.is_foldnet else max(own)
-    if start.pretrained and start.takes_any_size and max(own) < limit <= found.short_side and not start.knows(classes):
-        return limit, limit  # on new classes, a FoldNet gains from the detail of photos
+    is_small = start.pretrained and start.takes_any_size and max(own) < PHOTO_SIDE
+    if is_small and found.short_side >= CROP_MARGIN * PHOTO_SIDE and not start.knows(classes):
+        return PHOTO_SIDE, PHOTO_SIDE
     is_settled = (start.pretrained and start.cfg.get("input_size", (0, 0))[1]) or "img_size" in start.kwargs
     if is_settled or (start.module and start.has_fixed_size):
         return own
