@@ -43,7 +43,7 @@ def mirroring_is_harmless(images: Tensor, labels: np.ndarray) -> bool:
     """`images` are (image, channel, SIDE, SIDE), from 0 to 255."""
     plain, mirrored = _features(images), _features(images.flip(3))
     scale = torch.cat([plain, mirrored]).std(0).clamp(min=1e-3)
-    changing, lasting = (plain - mirrored) / scale, (plain + mirrored) / scale  # (image, feature)
+    changing, lasting = (plain - mirrored) / scale, _whitened((plain + mirrored) / scale)  # (image, feature)
     members = [torch.from_numpy(labels == label) for label in np.unique(labels)]
     if any(_distance_from_zero(changing[rows]) > LEANING for rows in members):
         return False
@@ -59,6 +59,13 @@ def _features(images: Tensor) -> Tensor:
     edges = along**4 / (torch.hypot(right, down) ** 3 + 1e-6)  # the powers narrow each direction's reach
     maps = torch.cat([images, edges], 1)
     return torch.cat([F.adaptive_avg_pool2d(maps, cells).flatten(1) for cells in (1, 2, 4)], 1)
+
+
+def _whitened(vectors: Tensor) -> Tensor:
+    """With the largest directions of variance damped. Brightness alone would otherwise hide most differences."""
+    centred = vectors - vectors.mean(0)
+    variances, directions = torch.linalg.eigh(centred.T @ centred / len(centred))
+    return centred @ directions / (variances.clamp(min=0) + variances.mean() + 1e-6).sqrt()
 
 
 def _products(vectors: Tensor) -> Tensor:

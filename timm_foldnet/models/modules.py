@@ -31,6 +31,8 @@ def adopt(module: object) -> TimmModel:
             name = f"foldnet{model.fold}_h{model.num_features}_n{len(model.blocks)}"
             twin = storage.create_on_meta(name, in_chans=model.in_chans, **model_args(model))
             model.pretrained_cfg = twin.pretrained_cfg | {"label_names": None, "license": None}
+    if channels := getattr(model, "in_chans", None):  # timm leaves the config's count at 3
+        model.pretrained_cfg["input_size"] = (channels, *model.pretrained_cfg["input_size"][1:])
     model.num_classes = len(output_layers(model)[0].weight)
     return model
 
