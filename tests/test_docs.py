@@ -50,9 +50,9 @@ def test_the_guide_from_photos_to_onnx_works_as_written(cli, my_photos, tmp_path
     assert python("-c", f"import os; os.chdir({str(tmp_path)!r})\n{sample('photos.md', 'python')}").stdout == "two\n"
 
 
-def test_the_readmes_first_sample_prints_what_it_says():
-    exec(code := sample("../README.md", "python"), names := {})
-    assert code.endswith(f"# {names['answer'].label}\n")
+def test_the_readmes_first_sample_prints_what_it_says(capsys):
+    exec(code := sample("../README.md", "python"), {})
+    assert code.endswith(f"# {capsys.readouterr().out}")
 
 
 def test_the_sample_of_the_api_works_as_written(my_photos, tmp_path, capsys):

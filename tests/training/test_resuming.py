@@ -132,3 +132,10 @@ def test_a_folder_of_format_1_knows_its_held_out_images_its_step_and_its_data(ol
     assert "at step 1 of 6" in capsys.readouterr().err
     with pytest.raises(FoldNetError, match="its images, labels or classes differ"):
         train(resume=old / "begun", data=digit_folder / "val")
+
+
+def test_a_folder_of_format_1_gets_the_true_terms_of_its_starting_weights(old):
+    assert "license" not in remote.push(old / "finished", "owner/old", dry_run=True)
+    run = old / "from_the_zoo" / "run.json"
+    run.write_text(run.read_text().replace("foldnet2_h64_n16", "foldnet3_h128_n16"))
+    assert train(resume=run.parent).model.pretrained_cfg["license"] == "imagenet-non-commercial"

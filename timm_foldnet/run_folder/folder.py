@@ -55,9 +55,13 @@ class RunFolder:
         return run
 
     def write_settings(self, settings: dict[str, Any], images: ImageRecord) -> None:
+        """In an order that leaves a usable folder after a kill: run.json marks it, and must not outrun its images."""
+        run = {"format_version": FORMAT_VERSION, **settings}
+        if not self.is_run:
+            write_json(self.path / RUN, run)
         tensors = {"held_out": images.held_out, "learnt": images.learnt}
         write_bytes(self.path / IMAGES, save(tensors, {"format_version": str(FORMAT_VERSION)}))
-        write_json(self.path / RUN, {"format_version": FORMAT_VERSION, **settings})
+        write_json(self.path / RUN, run)
 
     def read_images(self, dataset: Dataset) -> ImageRecord | None:
         """None if the folder does not tell. One of format 1 tells only for the very dataset that it had."""

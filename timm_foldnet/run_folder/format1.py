@@ -12,6 +12,7 @@ from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.data.known import HUB_SPELLINGS
 from timm_foldnet.data.preprocessing import Preprocessing
 from timm_foldnet.data.splits import Subset, divide, held_out_by_class
+from timm_foldnet.models.weights import IMAGENET_LICENSE
 
 # The value that means "off" for each setting of a recipe that such a run may lack.
 _LATER_SETTINGS = {
@@ -53,6 +54,12 @@ def migrate(run: dict[str, Any]) -> dict[str, Any]:
         "data_digest": None,
         "format1_data": data,
     }
+
+
+def true_license(model: str, pretrained: bool) -> str | None:
+    """Such a run's config says apache-2.0, whatever it started from. These names had Tiny ImageNet's weights."""
+    from_imagenet = pretrained and model.partition(".")[0] in ("foldnet3_h128_n16", "foldnet3_h640_n60")
+    return IMAGENET_LICENSE if from_imagenet else None
 
 
 def _typed_flags(command: str) -> dict[str, str]:

@@ -19,6 +19,7 @@ from timm_foldnet.models import storage
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.modules import mark_if_custom
 from timm_foldnet.options import DataOptions, flag
+from timm_foldnet.run_folder import format1
 from timm_foldnet.run_folder.folder import ImageRecord, RunFolder
 from timm_foldnet.runtime.context import Runtime
 from timm_foldnet.training import resolution
@@ -160,6 +161,8 @@ def _stored_run(
         )
         model = start.build(dataset.classes, settings.preprocessing.input_size[1:], recipe)
     describe_inputs(model, readable(dataset.classes), settings.preprocessing)
+    if settings.data_digest is None:
+        model.pretrained_cfg["license"] = format1.true_license(settings.model, settings.pretrained)
     if not isinstance(options.model, str | None):
         mark_if_custom(model)
     subsets = Subsets.arrange(dataset, record.held_out, bool(settings.holdout), bool(recipe.patience))

@@ -89,10 +89,8 @@ class Trainer:
                 learner.restore(tensors, state)
             del tensors
             validation = self.data.loader(self.data.subsets.validation)
-            loop, stop = (
-                Loop(learner, self._batches(self.settings.recipe), validation, state, self.folder),
-                Stop(deadline),
-            )
+            loop = Loop(learner, self._batches(self.settings.recipe), validation, state, self.folder)
+            stop = Stop(deadline)
             with catching_signals(stop.on_signal):
                 interval = self.execution.checkpoint_interval
                 loop.run(stop, CHECKPOINT_SECONDS if interval is None else float(interval))
@@ -196,7 +194,7 @@ class Trainer:
     def _store_settings(self) -> None:
         """For a new run, and for one whose data has moved or whose folder is of an older format."""
         settings = self.settings
-        if self.runtime.is_main and settings.to_dict() != (self.folder.is_run and self.folder.read_settings()):
+        if self.runtime.is_main and not (self.resumes and settings.to_dict() == self.folder.read_settings()):
             self.folder.write_settings(settings.to_dict(), self.data.record)
             repeating = settings.as_options() | settings.execution
             write_bytes(self.folder.path / ARGS, yaml.safe_dump(repeating, sort_keys=False).encode())

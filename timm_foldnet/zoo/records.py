@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.weights import CONFIG, FORMAT_VERSION, WEIGHTS, sha256
+from timm_foldnet.run_folder import format1
 from timm_foldnet.run_folder.checkpoint import epochs_since_best
 from timm_foldnet.run_folder.folder import RunFolder
 
@@ -69,7 +70,9 @@ def describe_run(folder: Path, model: TimmModel, name: str) -> Record:
     """The record of a user's own finished run."""
     run = RunFolder(folder)
     settings, result = run.read_settings(), run.read_result()
+    terms = model.pretrained_cfg.get("license")
     if result is None:  # a folder of format 1 has only the score of the epoch that it kept
+        terms = format1.true_license(settings["model"], settings["pretrained"])
         history, side = run.read_history(), max(settings["preprocessing"]["input_size"][1:])
         row = history[-1 - ((settings["training"]["patience"] and epochs_since_best(history, side)) or 0)]
         scores = {key: row[f"eval_{key}"] for key in ("top1", "top5", "loss", "samples")}
@@ -82,7 +85,7 @@ def describe_run(folder: Path, model: TimmModel, name: str) -> Record:
         "data": {
             "title": settings["dataset"],
             "split": result["scores"]["split"],
-            "license": model.pretrained_cfg.get("license"),
+            "license": terms,
         },
         "scores": {key: value for key, value in result["scores"].items() if key != "per_class"},
         "calibration": result["calibration"],
