@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}  # name: {"private": bool, "head": commit, "commits": {commit: {path: content}}}
         self.blobs = {}
+        self.token = {"role": "write"}  # what TOKEN may do, as whoami gives it
         self.cuts = 0  # this many downloads of weights break off half way
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -70,11 +71,13 @@ class Handler(BaseHTTPRequestHandler):
             hub.blobs[hashlib.sha256(body).hexdigest()] = body
             return self.send(200)
         if path == "/api/validate-yaml":
-            return self.send(200 if yaml.safe_load(json.loads(body)["content"].split("---\n")[1]) else 400, {})
+            card = yaml.safe_load(json.loads(body)["content"].split("---\n")[1])
+            valid = card and (card.get("license") != "other" or {"license_name", "license_link"} <= card.keys())
+            return self.send(200 if valid else 400, {"errors": [] if valid else [{"message": "invalid metadata"}]})
         if not known and (self.command == "POST" or path == "/api/whoami-v2"):
             return self.send(401, {"error": "Invalid credentials"})
         if path == "/api/whoami-v2":
-            return self.send(200, {"name": "owner"})
+            return self.send(200, {"name": "owner", "orgs": [{"name": "Team"}], "auth": {"accessToken": hub.token}})
         if path == "/api/repos/create":
             request = json.loads(body)
             repo = f"{request['organization']}/{request['name']}"

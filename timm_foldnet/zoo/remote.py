@@ -19,6 +19,7 @@ from timm_foldnet.run_folder.folder import RUN
 from timm_foldnet.zoo import cards, records
 
 CARD = "README.md"
+WRITING = {"repo.write", "repo.contribute.write"}  # permissions of a fine-grained token
 
 
 @contextmanager
@@ -47,9 +48,24 @@ def check_name(repo: str) -> None:
 
 
 def check_access(repo: str) -> None:
+    """Refuse a login that could not push to `repo`. Nothing is created."""
     check_name(repo)
     with _hub_errors("check your login"):
-        HfApi().whoami()
+        user = HfApi().whoami()
+    token = (user.get("auth") or {}).get("accessToken") or {}
+    owner = repo.partition("/")[0].lower()
+    cause = None
+    if token.get("role") == "read":
+        cause = "it is read-only"
+    elif token.get("role") == "write":
+        namespaces = [account["name"].lower() for account in (user, *user.get("orgs", ()))]
+        cause = None if owner in namespaces else f"its user {user['name']} is no member of {owner}"
+    elif "fineGrained" in token:
+        scopes = [scope for scope in token["fineGrained"].get("scoped", ()) if WRITING & set(scope["permissions"])]
+        names = {scope["entity"].get("name", owner).lower() for scope in scopes}  # the Hub may leave a name out
+        cause = None if names & {owner, repo.lower()} else "it has no permission to write there"
+    if cause:
+        raise FoldNetError(f"your token cannot push to {repo}: {cause}. Run hf auth login with a token that can")
 
 
 def _stage(folder: Path, repo: str, staged: Path) -> None:
