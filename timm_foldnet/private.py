@@ -3,18 +3,33 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from timm.models import _factory as factory
+from timm.models._builder import _resolve_pretrained_source as resolve_pretrained_source
 from timm.models._builder import resolve_pretrained_cfg
-from timm.models._hub import download_from_hf, hf_split, load_model_config_from_path, save_config_for_hf
+from timm.models._features import FeatureGetterNet
+from timm.models._helpers import _torch_load as torch_load
+from timm.models._hub import (
+    download_cached_file,
+    download_from_hf,
+    hf_split,
+    load_model_config_from_path,
+    save_config_for_hf,
+)
 from timm.models._input import _filter_model_args as filter_model_args
 
 __all__ = [
+    "FeatureGetterNet",
+    "download_cached_file",
     "download_from_hf",
+    "factory",
     "filter_model_args",
     "fresh_accelerate_state",
     "hf_split",
     "load_model_config_from_path",
     "resolve_pretrained_cfg",
+    "resolve_pretrained_source",
     "save_config_for_hf",
+    "torch_load",
 ]
 
 

@@ -11,9 +11,12 @@ from hub_server import TOKEN, Hub
 from huggingface_hub import ModelCard, constants
 from PIL import Image
 from support import TINY, python
+from timm.models._hub import save_for_hf
 
+from timm_foldnet import FoldNetError
 from timm_foldnet.models import weights
 from timm_foldnet.models.weights import HUB
+from timm_foldnet.zoo import remote
 
 NAME = "foldnet2_h64_n16.cifar10"
 REPO = f"owner/{NAME}"
@@ -131,6 +134,47 @@ def test_a_wrong_token_is_refused_before_training_and_never_shown(hub, zoo, refu
     assert not (tmp_path / "run").exists()
 
 
+def scoped(name, *permissions):
+    scopes = [{"entity": {"name": name}, "permissions": permissions}]
+    return {"role": "fineGrained", "fineGrained": {"scoped": scopes}}
+
+
+@pytest.mark.parametrize(
+    ("token", "repo", "cause"),
+    [
+        ({"role": "read"}, "owner/mine", "read-only"),
+        ({"role": "write"}, "stranger/mine", "no member of stranger"),
+        (scoped("owner", "repo.content.read"), "owner/mine", "no permission to write"),
+        (scoped("owner/other", "repo.write"), "owner/mine", "no permission to write"),
+    ],
+)
+def test_a_token_that_cannot_write_is_refused_before_training(hub, refused, tmp_path, token, repo, cause):
+    hub.token = token
+    assert cause in refused("train", "--push-to-hub", repo, "--output", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    for hub.token in ({"role": "write"}, scoped("team", "repo.write"), scoped("team/mine", "repo.write")):
+        remote.check_access("team/mine")
+    assert not hub.repos
+
+
+def test_weights_on_the_hub_refuse_another_wiring(pushed):
+    with pytest.raises(FoldNetError, match="another wiring, fold=2"):
+        timm.create_model(f"hf-hub:{REPO}", pretrained=True, fold=1)
+
+
+@pytest.mark.parametrize("key", ["hf_hub_id", "url"])
+def test_an_overlay_loads_its_own_weights_and_checks_their_wiring(hub, tmp_path, key):
+    own = timm.create_model(NAME, fold=3)
+    save_for_hf(own, tmp_path / "own", safe_serialization="both")
+    hub.repos["owner/own"] = {"private": False, "head": None, "commits": {}}
+    hub.commit("owner/own", {file.name: file.read_bytes() for file in (tmp_path / "own").iterdir()})
+    place = "owner/own" if key == "hf_hub_id" else f"{hub.url}/owner/own/resolve/main/pytorch_model.bin"
+    options = {"pretrained": True, "pretrained_cfg_overlay": {key: place}, "cache_dir": tmp_path / "cache"}
+    assert torch.equal(timm.create_model(NAME, fold=3, **options).head.weight, own.head.weight)
+    with pytest.raises(FoldNetError, match="another wiring, fold=3"):
+        timm.create_model(NAME, **options)
+
+
 def test_a_cut_connection_resumes_and_the_cache_then_works_offline(pushed, cli, monkeypatch):
     pushed.cuts = 1
     assert cli("zoo", "pull", REPO)[0] == 0 and pushed.cuts == 0
@@ -150,8 +194,6 @@ def test_a_changed_file_is_refused_in_both_directions(pushed, zoo, refused, tmp_
 
 def test_an_outage_does_not_pass_for_a_repo_without_hashes(pushed, refused, monkeypatch):
     from huggingface_hub.errors import LocalEntryNotFoundError
-
-    from timm_foldnet.zoo import remote
 
     def download(repo, name, download=remote.hf_hub_download, **options):
         if name == "record.json":

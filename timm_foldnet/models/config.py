@@ -7,7 +7,6 @@ from typing import Any
 
 from timm.models import PretrainedCfg
 
-from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.measures import incoherence, trophic_incoherence
 from timm_foldnet.graph.wiring import in_neighbours, skip_sources
 
@@ -96,19 +95,6 @@ def check_block(block: str, img_size: tuple[Any, ...], patch_size: int, dim: int
     if (weights := dim * depth * (6 * dim + rows * columns)) > MAX_PARAMETERS:
         raise ValueError(f"this size needs about {weights:,} parameters, and the limit is {MAX_PARAMETERS:,}")
     return rows, columns
-
-
-def check_same_wiring(trained: dict[str, Any], asked: dict[str, Any]) -> None:
-    """Weights fit any wiring of their size, and would give wrong answers in all but their own."""
-
-    def wiring(arguments: dict[str, Any]) -> list[int]:
-        return list(arguments.get("skips") or skip_sources(arguments["fold"], trained["depth"]))
-
-    if wiring(trained) != wiring(trained | asked):
-        raise FoldNetError(
-            "these weights were trained with another wiring. Leave out fold and skips, or to rewire them on purpose, "
-            "copy them over with load_state_dict"
-        )
 
 
 @cache

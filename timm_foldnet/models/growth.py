@@ -1,7 +1,5 @@
 """Widening and deepening a trained FoldNet without changing the function that it computes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -25,7 +23,7 @@ def layer_places(fold: int, old_depth: int, new_depth: int) -> list[int]:
     return [layer + group * (layer * groups // old_depth) for layer in range(old_depth)]
 
 
-def grown_state(old: dict[str, Tensor], target: Any) -> dict[str, Tensor]:
+def grown_state(old: dict[str, Tensor], target: FoldNet) -> dict[str, Tensor]:
     """Weights for the trunk of `target`, with the input channels and the head of `old`. The same on every call.
 
     New channels are random but have no outgoing weights into old ones; new layers are random but have zero

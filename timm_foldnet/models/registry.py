@@ -3,30 +3,40 @@
 import dataclasses
 from typing import Any
 
-from timm.models import DefaultCfg, build_model_with_cfg, create_model, generate_default_cfgs, is_model, register_model
-from torch import nn
+from timm.models import (
+    DefaultCfg,
+    PretrainedCfg,
+    build_model_with_cfg,
+    create_model,
+    generate_default_cfgs,
+    is_model,
+    register_model,
+)
+from torch import Tensor, nn
 
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
-from timm_foldnet.models import weights
+from timm_foldnet.models import foldnet, patches, provenance, weights
 from timm_foldnet.models.config import (
     FoldNetCfg,
-    check_same_wiring,
     check_size,
     model_args,
     parse_name,
     refresh_cfg,
     wiring_incoherence,
 )
+from timm_foldnet.models.features import FoldNetFeatures
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.growth import grown_state
+from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.paper import EXPERIMENTS
 from timm_foldnet.private import resolve_pretrained_cfg
 
 PAPER_MODELS = sorted({name for experiment in EXPERIMENTS.values() for name in experiment.architectures()})
 
-# timm's register_model reads this attribute of the entrypoint's module.
+# timm lists an entrypoint under its module, as in `list_models(module="foldnet")`, and reads the configs from there.
 default_cfgs: dict[str, DefaultCfg] = {}
+vars(foldnet).update(default_cfgs=default_cfgs, __all__=["FoldNet"])
 
 
 def register(name: str) -> None:
@@ -47,8 +57,9 @@ def register(name: str) -> None:
         depth = {"depth": len(kwargs["skips"])} if isinstance(kwargs.get("skips"), list | tuple) else {}
         return _create(name, pretrained, **{**size, **depth, **kwargs})
 
-    entrypoint.__name__ = name
-    register_model(entrypoint)
+    entrypoint.__name__ = entrypoint.__qualname__ = name
+    entrypoint.__module__ = foldnet.__name__
+    setattr(foldnet, name, register_model(entrypoint))
 
 
 def _base_cfg(name: str) -> FoldNetCfg:
@@ -67,17 +78,23 @@ def _base_cfg(name: str) -> FoldNetCfg:
 def _create(
     name: str,
     pretrained: bool,
-    pretrained_cfg: Any = None,
+    pretrained_cfg: str | dict[str, Any] | PretrainedCfg | None = None,
     pretrained_cfg_overlay: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> nn.Module:
     if isinstance(pretrained_cfg, dict):  # from the Hub or a folder; timm's own class would reject `incoherence`
         pretrained_cfg = FoldNetCfg(**pretrained_cfg)
-    cfg = resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay)
+    cfg = resolve_pretrained_cfg(name, pretrained_cfg, pretrained_cfg_overlay)  # type: ignore[arg-type]
+    is_shipped = False
     if pretrained:
-        asked, cfg = cfg, weights.checked_source(name, cfg, kwargs.get("cache_dir"))
-        if cfg is not asked:  # shipped weights
-            check_same_wiring(parse_name(name) or {}, kwargs)
+        cfg, is_shipped = weights.checked_source(name, cfg, kwargs.get("cache_dir"))
+
+    def checked(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+        trained = (
+            provenance.of_arguments(name, {}) if is_shipped else provenance.of_source(cfg, kwargs.get("cache_dir"))
+        )
+        return provenance.check_wiring(weights.fitted(state, model), model, trained)
+
     depth = kwargs["depth"]
     quarters = sorted({-(-depth * quarter // 4) - 1 for quarter in (1, 2, 3, 4)}) if isinstance(depth, int) else []
     model = build_model_with_cfg(
@@ -85,10 +102,13 @@ def _create(
         name,
         pretrained,
         pretrained_cfg=cfg,  # type: ignore[arg-type]
-        pretrained_filter_fn=weights.fitted,
-        feature_cfg={"out_indices": tuple(quarters), "feature_cls": "getter"},
+        pretrained_filter_fn=checked,
+        feature_cfg={"out_indices": tuple(quarters), "feature_cls": FoldNetFeatures},
         **kwargs,
     )
+    for part in model.modules():
+        if isinstance(part, FoldNet):
+            part.register_state_dict_post_hook(provenance.record_wiring)
     if isinstance(model, FoldNet):
         refresh_cfg(model, new_head=model.num_classes != cfg.num_classes)
     else:  # timm gave the feature extractor a config of its own
@@ -98,7 +118,7 @@ def _create(
     return model
 
 
-def grow(model: Any, name: str, **kwargs: Any) -> Any:
+def grow(model: nn.Module, name: str, **kwargs: Any) -> TimmModel:
     """A new model of the larger size `name` that computes what `model` does. `kwargs` go to `timm.create_model`."""
     if not isinstance(model, FoldNet):
         raise TypeError(f"expected a FoldNet, got {type(model).__name__}")
@@ -128,3 +148,4 @@ def grow(model: Any, name: str, **kwargs: Any) -> Any:
 
 for _name in {*PAPER_MODELS, *weights.architectures()}:
     register(_name)
+patches.apply(register)

@@ -20,9 +20,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
-from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, check_same_wiring, model_args, parse_name
+from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, model_args, parse_name
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.interface import TimmModel
+from timm_foldnet.models.provenance import SKIPS
 from timm_foldnet.models.registry import register
 from timm_foldnet.models.weights import CONFIG, DATA_FIELDS, WEIGHTS
 from timm_foldnet.private import filter_model_args, load_model_config_from_path, save_config_for_hf
@@ -108,11 +109,8 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> TimmModel:
     config, folder = read_config(source), folder_of(source)
     if pretrained and folder and not (folder / WEIGHTS).is_file():
         raise FoldNetError(f"{folder} has no {WEIGHTS}. Copy the whole folder, or finish its training")
-    size = parse_name(config.architecture)
     with _one_line_errors(source):
-        if has_own_weights(source) and size and pretrained and kwargs.keys() & {"fold", "skips"}:
-            check_same_wiring(size | config.model_args, kwargs)
-        if has_own_weights(source) and not size:  # a FoldNet checks its own size
+        if has_own_weights(source) and not parse_name(config.architecture):  # a FoldNet checks its own size
             classes = config.pretrained_cfg.get("num_classes")
             _check_foreign_size(config.architecture, {"num_classes": classes, **config.model_args})
         model = cast(TimmModel, timm.create_model(timm_name(source), pretrained=pretrained, **kwargs))
@@ -189,5 +187,15 @@ def save_model(model: TimmModel, folder: Path, half: bool = False) -> None:
         for key, value in model.state_dict().items()
     }
     folder.mkdir(parents=True, exist_ok=True)
-    write_bytes(folder / WEIGHTS, save(state, {"format": "pt"}))
+    wiring = {SKIPS: json.dumps(model.skips)} if isinstance(model, FoldNet) else {}
+    write_bytes(folder / WEIGHTS, _safetensors(state, {"format": "pt", **wiring}))
     save_config(model, folder)
+
+
+def _safetensors(state: dict[str, torch.Tensor], metadata: dict[str, str]) -> bytes:
+    """The same bytes for the same weights. The library writes the keys of the metadata in a random order."""
+    content = save(state, metadata)
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end]) | {"__metadata__": metadata}
+    ordered = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    return b"".join((content[:8], ordered.ljust(end - 8), memoryview(content)[end:]))

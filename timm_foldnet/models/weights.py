@@ -63,19 +63,23 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def checked_source(name: str, cfg: PretrainedCfg, cache_dir: str | Path | None) -> PretrainedCfg:
-    """The config to load from. Shipped weights are checked against their hash, and get a new config."""
+def checked_source(name: str, cfg: PretrainedCfg, cache_dir: str | Path | None) -> tuple[PretrainedCfg, bool]:
+    """The config to load from, and whether its weights are the shipped ones. Those are checked against their hash."""
     if not (cfg.has_weights or cfg.state_dict):
         raise FoldNetError(f"{name} has no pretrained weights. These have: {', '.join(shipped())}")
     record = shipped().get(f"{name}.{cfg.tag}")
     if record is None or cfg.state_dict or cfg.source:
-        return cfg
-    if _source(HUB / record["name"]) != ({"file": cfg.file} if cfg.file else {"hf_hub_id": cfg.hf_hub_id}):
-        return cfg  # the caller's own weights
+        return cfg, False
+    ours = _source(HUB / record["name"])
+    given = {key: getattr(cfg, key) for key in ("file", "hf_hub_id", "url")}
+    if any(place and place != ours.get(key) for key, place in given.items()):
+        # The caller's own weights. timm ranks a file over a repo over a URL, so our source must make way.
+        cleared: dict[str, Any] = {key: None for key in ours if given[key] == ours[key]}
+        return replace(cfg, **cleared), False
     path = Path(cfg.file or download_from_hf(str(cfg.hf_hub_id), WEIGHTS, cache_dir))
     if sha256(path) != record["sha256"][WEIGHTS]:
         raise FoldNetError(f"{path} is not the file that was published: its SHA-256 differs. Reinstall timm-foldnet")
-    return replace(cfg, file=str(path))
+    return replace(cfg, file=str(path)), True
 
 
 def fitted(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
