@@ -18,6 +18,7 @@ from timm.models.resnet import BasicBlock
 from torch import nn
 
 from timm_foldnet import FoldNet, FoldNetError, attach_incoherence, incoherence, optimize, path_lengths, to_dag
+from timm_foldnet.graph import drawing
 from timm_foldnet.graph.tracing import trace
 from timm_foldnet.graph.wiring import in_neighbours
 
@@ -196,6 +197,24 @@ def test_an_attached_value_is_in_the_config_and_timm_still_loads_what_it_saves(t
         assert cfg["incoherence"] == cfg.get("incoherence") == incoherence(nx.DiGraph(complete(14)))
     save_for_hf(model, tmp_path, safe_serialization=True)
     assert timm.create_model(f"local-dir:{tmp_path}", pretrained=True).num_classes == 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("foldnet3_h8_n8", ["stem", "blocks", "head"]),
+        ("resnet18", ["layer1", "layer2", "layer3", "layer4", "fc"]),
+        ("convnext_atto", [f"stages.{index}" for index in range(4)]),
+    ],
+)
+def test_a_drawn_graph_labels_its_stages(name, expected):
+    graph = to_dag(timm.create_model(name, device="meta"))
+    figure = drawing.draw([drawing.Subject(name, graph, None)])
+    figure.draw_without_rendering()
+    labels = figure.axes[0].texts
+    assert set(expected) <= {label.get_text() for label in labels}
+    boxes = [label.get_window_extent() for label in labels]
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
 
 
 def test_the_command_compares_exports_and_draws(cli, refused, tmp_path):

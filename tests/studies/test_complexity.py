@@ -96,7 +96,7 @@ def test_a_study_draws_rates_fits_lines_and_keeps_its_order(cli, tmp_path):
     slopes = [
         stats.linregress([math.log2(r["classes"]) for r in own[i::2]], [*map(store.top1, own[i::2])])[0] for i in (0, 1)
     ]
-    assert f"| {np.mean(slopes):+.1f} ± {stats.sem(slopes) * stats.t.ppf(0.975, 1):.1f} |" in out and max(slopes) < 0
+    assert f"| {np.mean(slopes):+.1f} |" in out and max(slopes) < 0
     assert [r["images"] for r in own] == [200, 200, 40, 40] and all(r["incoherence"] > 0 for r in own)
     assert [r["history"][-1]["step"] for r in own] == [50, 50, 30, 30]  # whole passes, to reach 30 steps in 2 epochs
     assert own[0]["training"]["lr"] != own[1]["training"]["lr"] and len(list(tmp_path.glob("rates/*.json"))) == 6
@@ -129,7 +129,7 @@ def test_a_diverged_model_stands_in_the_table_beside_the_others(cli, tmp_path):
     assert cli(*SMALL, "--compare", "base_resnet4:width=4", "foldnet2_h8_n2", "--lr", 0.1, "--output", tmp_path)[0] == 0
     store.write_result(tmp_path, "foldnet2_h8_n2-growing-k2-order0-repeat0", {"status": "diverged", "error": "NaN"})
     out = cli("study", "report", tmp_path)[1]
-    assert "| - (1 diverged) |" in out and "1 diverged" in out.splitlines()[2] and not (tmp_path / "rates").exists()
+    assert "| - (1 diverged) |" in out and "1 diverged" in out.splitlines()[4] and not (tmp_path / "rates").exists()
 
 
 @given(st.lists(st.integers(5, 40), min_size=3, max_size=6), st.integers(6, 8))

@@ -55,8 +55,38 @@ def test_each_finding_measures_its_own_term(tmp_path_factory, terms):
 def test_no_effect_is_undecided_and_a_lost_run_takes_its_repeat_out(tmp_path):
     found = invented(tmp_path, lambda p, k: 80 - 9 * k, diverged={"net-width1-growing-k4-order0-repeat1"})
     text = report.claims(found, SERIES)
-    assert text.count("held") == 2 and text.count("undecided") == 9
+    # Two whole repeats are too few for a verdict, so only the fixed total has any.
+    assert text.count("held") == 1 and text.count("undecided") == 5
     assert [found.tested(CLAIMS[0], SERIES, regime).freedom for regime in (Regime(), FIXED_TOTAL)] == [1, 2]
+
+
+def test_the_answer_names_the_best_model_and_the_smallest_near_it(tmp_path):
+    answer = report.answer(invented(tmp_path, lambda p, k: 80 - 9 * k + 0.4 * p))
+    assert answer.startswith(
+        "**On 16 classes, the most accurate model is net width=16 (16 parameters):** it has 50.6 ±"
+    )
+    assert (
+        "0.8 ± 0.0 points ahead of net width=4" in answer and "near it is net width=4 (4 parameters), 0.8 ±" in answer
+    )
+
+
+def test_the_answer_names_no_winner_among_equals_or_on_two_repeats(tmp_path):
+    assert "no model is clearly the most accurate" in report.answer(invented(tmp_path / "a", lambda p, k: 80 - 9 * k))
+    lost = {f"net-width{width}-growing-k16-order0-repeat1" for width in (1, 4, 16)}
+    answer = report.answer(invented(tmp_path / "b", lambda p, k: 80 - 9 * k + p, diverged=lost))
+    assert answer.startswith("**No verdict yet:**") and "2 repeats" in answer and "±" not in answer
+
+
+@pytest.mark.parametrize("widths", ["1,4", "1,4,16,64"])
+def test_of_equal_models_one_is_called_the_best_in_at_most_one_study_of_twenty(tmp_path, widths):
+    series = parse_series(f"net:width={widths}")
+    found, random, wins = invented(tmp_path, lambda p, k: 50, series), np.random.default_rng(0), 0
+    for _ in range(300):
+        for network in series:
+            for _, result in found.runs[network.key, Regime(), 16]:
+                result["top1"] = random.normal(50, 2)
+        wins += "the most accurate model is" in report.answer(found)
+    assert wins / 300 <= 0.075  # two standard errors above 5%
 
 
 def test_the_smallest_model_within_a_point_is_named(tmp_path):

@@ -48,8 +48,10 @@ def test_intervals_and_slopes_are_scipys(seed, count):
     assert (found.value + found.margin, found.p) == pytest.approx(
         (expected.confidence_interval().high, expected.pvalue)
     )
-    (fit, r), line = slope(x, y), stats.linregress(x, y)
-    assert (fit.value, fit.error, fit.p, r) == pytest.approx((line.slope, line.stderr, line.pvalue, line.rvalue))
+    line = stats.linregress(x, y)
+    assert slope(x, y) == pytest.approx((line.slope, line.rvalue))
+    shifted = slope([*x, *(x + 3)], [*y, *(y - 7)], [0] * count + [1] * count)
+    assert shifted == pytest.approx((line.slope, line.rvalue))
 
 
 def test_a_gain_of_the_detectable_size_shows_four_times_in_five():
@@ -59,7 +61,7 @@ def test_a_gain_of_the_detectable_size_shows_four_times_in_five():
 
 
 def test_runs_that_tie_claim_no_certainty():
-    assert (mean([0.3, 0.1 + 0.2]).text(), mean([0.3, 0.3]).p_text) == ("0.30", "-")
+    assert (mean([0.3, 0.3, 0.1 + 0.2]).text(), mean([0.3] * 3).p_text) == ("0.30", "-")
 
 
 def invented(gain):
@@ -90,7 +92,7 @@ def test_shards_collect_to_the_whole_study_and_more_seeds_add_to_it(cli, refused
     code, out, err = cli(*SMALL, "--seeds", 2, "--output", whole)
     assert code == 0 and "4 runs, 2 to do" in err and (whole / "accuracy-h8.png").exists()
     gains = [scores(whole)[f"foldnet3_h8_n3-seed{n}"] - scores(whole)[f"foldnet1_h8_n3-seed{n}"] for n in (0, 1)]
-    assert f"| d = 3 | 2 | {np.mean(gains):+.2f} ±" in out
+    assert f"| d = 3 | 2 | {np.mean(gains):+.2f} | - | - |" in out and "**No verdict yet:**" in out
 
     for index, folder in enumerate((first, second)):
         assert "2 not run" in cli(*SMALL, "--seeds", 2, "--shard", f"{index}/2", "--output", folder)[1]
@@ -109,7 +111,16 @@ def test_with_early_stopping_the_report_scores_the_kept_models(cli, tmp_path):
     assert code == 0 and len({len(result["history"]) for result in store.results(tmp_path).values()}) > 1, err
     for fold in (1, 3):
         kept = [evaluate(tmp_path / "runs" / f"foldnet{fold}_h8_n3-seed{seed}", "digits").top1 for seed in (0, 1)]
-        assert f"| 2 | {np.mean(kept):.2f} ±" in out
+        assert f"| 2 | {np.mean(kept):.2f} |" in out
+
+
+def test_a_named_wiring_keeps_its_runs_when_renamed_and_packed(cli, tmp_path):
+    flags = *SMALL, "--folds", 1, "--seeds", 1, "--epochs", 1, "--output", tmp_path
+    assert "| 3 | star |" in cli(*flags, "--skips", "star=0,0,0")[1]
+    before = store.results(tmp_path)
+    assert "| 3 | star |" in cli("study", "report", tmp_path, "--pack")[1] and not any(tmp_path.glob("results/*"))
+    _, out, err = cli(*flags, "--skips", "fan=0,0,0")
+    assert "2 runs, 0 to do" in err and "| fan | 0,0,0 |" in out and store.results(tmp_path) == before
 
 
 def test_a_study_notices_any_changed_image(cli, refused, digit_folder, tmp_path):
@@ -143,6 +154,9 @@ def test_jobs_stopped_by_a_signal_resume_to_the_same_weights(cli, tmp_path):
     ("flags", "cause"),
     [
         (("--skips", "0,5"), "layer 2 must add to an earlier output"),
+        (("--skips", "a b=0,1"), "is no name"),
+        (("--skips", "a=0,1", "a=0,0"), "one name of its own"),
+        (("--skips", "a=0,1", "b=0,1"), "one name of its own"),
         (("--depths", 5000), "depth must be"),
         (("--seeds", 10**9), "the limit is 100,000"),
         (("--shard", "2/2"), "I from 0 to N - 1"),

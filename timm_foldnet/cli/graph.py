@@ -12,8 +12,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import networkx as nx
 from timm.utils import ParseKwargs
 
+from timm_foldnet import terminal
 from timm_foldnet.cli import arguments
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.figures import FORMATS, save
@@ -66,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
             save(drawing.sweep(args.folds or list(TABLE_1_DEPTHS)), args.sweep)
 
 
-def _graph(name: str, args: argparse.Namespace) -> tuple[Any, list[int] | None]:
+def _graph(name: str, args: argparse.Namespace) -> tuple[nx.DiGraph, list[int] | None]:
     model = storage.create_on_meta(name, **args.model_kwargs)
     if args.img_size and model.pretrained_cfg.get("fixed_input_size"):
         model = storage.create_on_meta(name, **args.model_kwargs | {"img_size": args.img_size})
@@ -77,7 +79,7 @@ def _graph(name: str, args: argparse.Namespace) -> tuple[Any, list[int] | None]:
         raise FoldNetError(f"{name}: {error}") from error
 
 
-def _measures(name: str, graph: Any, short: int | None) -> dict[str, Any]:
+def _measures(name: str, graph: nx.DiGraph, short: int | None) -> dict[str, Any]:
     counts = path_lengths(graph)
     total = sum(counts.values())
     return {
@@ -100,12 +102,11 @@ def _table(rows: list[dict[str, Any]]) -> str:
         return [*sizes, paths, f"{row['mean_path']:.1f}", f"{row['short_share']:.1%}"]
 
     header = "model", "nodes", "edges", "incoherence", "top level", "paths", "mean path", "short paths"
-    return markdown_table([header, *(list(map(str, cells(row))) for row in rows)], aligned=True)
+    table, columns = [header, *(list(map(str, cells(row))) for row in rows)], terminal.width()
+    return terminal.fitted_table(table, columns) if columns else markdown_table(table, aligned=True)
 
 
-def _export(graph: Any, measures: dict[str, Any], path: Path) -> None:
-    import networkx as nx
-
+def _export(graph: nx.DiGraph, measures: dict[str, Any], path: Path) -> None:
     graph.graph.update(model=measures["model"], incoherence=measures["incoherence"])
     if path.suffix.lower() == ".json":
         write_json(path, nx.node_link_data(graph, edges="edges"))

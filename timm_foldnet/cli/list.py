@@ -7,6 +7,7 @@ example:
 import argparse
 import json
 
+from timm_foldnet import terminal
 from timm_foldnet.tables import padded
 
 
@@ -22,5 +23,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(records, indent=2))
         return
-    for row in padded(cards.table_rows(records)):
-        print("  ".join(row).rstrip())
+    rows, columns = cards.table_rows(records), terminal.width()
+    if columns:
+        print(terminal.fitted_table(rows, columns))
+    else:
+        print("\n".join("  ".join(row).rstrip() for row in padded(rows)))

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,13 @@ from timm_foldnet.data.identity import content_digest
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.data.preprocessing import Preprocessing
 from timm_foldnet.data.splits import Subset
-from timm_foldnet.errors import FoldNetError
-from timm_foldnet.files import claimed, read_json, write_json
+from timm_foldnet.errors import FoldNetError, brief
+from timm_foldnet.files import check_version, claimed, read_json, write_bytes, write_json
 from timm_foldnet.options import flag
 from timm_foldnet.training.recipes import RECIPES
 
 FORMAT_VERSION = 1
-STUDY, RESULTS, RUNS = "study.json", "results", "runs"
+STUDY, RESULTS, PACKED, RUNS = "study.json", "results", "results.jsonl", "runs"
 FINISHED, DIVERGED, FAILED, NOT_RUN = "finished", "diverged", "failed", "not run"
 # A folder that stores no defaults was begun before these settings existed. Its further runs must match its first.
 EARLIER_DEFAULTS = {"crop_scale": 1.0, "crop_mode": "center", "precise_bn": False}
@@ -88,8 +89,46 @@ def _check_same(folder: Path, study: dict[str, Any], advice: str) -> None:
 
 
 def read_result(folder: Path, name: str) -> Result:
-    path = folder / RESULTS / f"{name}.json"
-    return read_json(path, FORMAT_VERSION) if path.exists() else {"status": NOT_RUN}
+    try:
+        return read_json(folder / RESULTS / f"{name}.json", FORMAT_VERSION)
+    except FileNotFoundError:
+        return _packed(folder).get(name, {"status": NOT_RUN})
+
+
+def _packed(folder: Path) -> dict[str, Result]:
+    path = (folder / PACKED).absolute()
+    if not path.exists():
+        return {}
+    status = path.stat()
+    return _read_packed(path, (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@lru_cache(maxsize=4)
+def _read_packed(path: Path, version_of_file: tuple[int, ...]) -> dict[str, Result]:
+    found = {}
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            result = json.loads(line)
+            name, version = result["run"], result["format_version"]
+            if Path(name).name != name:  # it becomes a file's name when shards are collected
+                raise ValueError(f"{name!r} is no name of a run")
+        except (ValueError, TypeError, KeyError) as error:
+            raise FoldNetError(
+                f"{path} is damaged at line {number} ({brief(error)}). Restore it from a copy"
+            ) from error
+        check_version(path, version, FORMAT_VERSION)
+        found[name] = {key: value for key, value in result.items() if key != "run"}
+    return found
+
+
+def pack(folder: Path) -> None:
+    """Move the settled results into one file, a line each. Runs write a file each, so that they need no lock."""
+    with locked(folder):
+        settled = {name: result for name, result in results(folder).items() if is_settled(result)}
+        lines = (json.dumps({"run": name, **result}, separators=(",", ":")) + "\n" for name, result in settled.items())
+        write_bytes(folder / PACKED, "".join(lines).encode())
+        for name in settled:
+            (folder / RESULTS / f"{name}.json").unlink(missing_ok=True)
 
 
 def write_result(folder: Path, name: str, result: Result) -> None:
@@ -98,7 +137,8 @@ def write_result(folder: Path, name: str, result: Result) -> None:
 
 
 def results(folder: Path) -> dict[str, Result]:
-    return {path.stem: read_result(folder, path.stem) for path in sorted((folder / RESULTS).glob("[!.]*.json"))}
+    names = {path.stem for path in (folder / RESULTS).glob("[!.]*.json")} | _packed(folder).keys()
+    return {name: read_result(folder, name) for name in sorted(names)}
 
 
 def top1(result: Result) -> float:

@@ -1,4 +1,4 @@
-"""What every study's report has: how it was run, a table of all runs, and the runs that have no score."""
+"""What every study's report has: its answer, how it was run, a table of all runs, and the runs that have no score."""
 
 import csv
 import io
@@ -10,19 +10,35 @@ from typing import Any
 from timm_foldnet.files import write_bytes
 from timm_foldnet.progress import duration
 from timm_foldnet.studies import folder as store
+from timm_foldnet.studies.statistics import FEWEST_SAMPLES, Estimate
 from timm_foldnet.tables import as_cell, as_text, table
 
 REPORT, TABLE = "report.md", "runs.csv"
 
 
-def write_report(folder: Path, title: str, runs: dict[str, dict[str, Any]], parts: Sequence[str]) -> str:
+def no_verdict(finding: str, estimate: Estimate, unit: str) -> str:
+    """The answer when `estimate` has no interval. `unit` is what its values come from, such as a seed."""
+    count = estimate.freedom + 1
+    if count >= FEWEST_SAMPLES:
+        return f"**No verdict:** {finding}, but all {count} {unit}s tie, which says nothing of their spread."
+    return (
+        f"**No verdict yet:** {finding}, but {count} {unit}{'s' * (count > 1)} cannot tell that from chance. "
+        f"It takes at least {FEWEST_SAMPLES}: run the study again with more `--{unit}s`."
+    )
+
+
+def write_report(folder: Path, title: str, answer: str, runs: dict[str, dict[str, Any]], parts: Sequence[str]) -> str:
     """`runs` has the columns that describe each planned run, by its name."""
     study, results = store.read_study(folder), {name: store.read_result(folder, name) for name in runs}
     finished = [result for result in results.values() if result["status"] == store.FINISHED]
     counts = ", ".join(
         f"{count:,} {status}" for status, count in Counter(r["status"] for r in results.values()).items()
     )
-    lines = [f"# {title}", f"Data: {as_text(study['data']['name'])}. Runs: {counts}."]
+    lines = [
+        f"# {title}",
+        answer if finished else "No run has finished, so there is no answer yet.",
+        f"Data: {as_text(study['data']['name'])}. Runs: {counts}.",
+    ]
     if finished:
         seconds = sum(result["history"][-1]["seconds"] for result in finished)
         side = finished[0]["history"][-1]["img_size"]

@@ -8,6 +8,8 @@ import numpy as np
 from scipy import stats
 
 POWER = 0.8
+# Two values often lie close together by luck, and then give an interval that looks far more exact than the runs are.
+FEWEST_SAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,13 @@ class Estimate:
         if self.freedom < 1 or not self.error:
             return math.nan
         return float(2 * stats.t.sf(abs(self.value) / self.error, self.freedom))
+
+    @property
+    def sign(self) -> int | None:
+        """1 or -1 if the interval lies on that side of zero, 0 if it holds zero, and None if there is no interval."""
+        if math.isnan(self.margin):
+            return None
+        return (self.value > self.margin) - (self.value < -self.margin)
 
     @property
     def p_text(self) -> str:
@@ -50,25 +59,27 @@ def shown(value: float | None, form: str = ".2f") -> str:
 
 
 def mean(values: Sequence[float]) -> Estimate:
+    """The mean of independent values. Too few of them give no interval."""
     if not len(values):
         return UNKNOWN
-    error = float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+    error = float(np.std(values, ddof=1)) / math.sqrt(len(values)) if len(values) >= FEWEST_SAMPLES else math.nan
     # Scores are whole numbers of images, so a few can tie by chance. That says nothing of their spread.
     return Estimate(float(np.mean(values)), error if error > 1e-9 else math.nan, len(values) - 1)
 
 
-def slope(x: Sequence[float], y: Sequence[float], *controls: Sequence[Hashable]) -> tuple[Estimate, float]:
-    """The least-squares slope of y on x, and their correlation, with each control's categories held fixed."""
-    if len(x) < 2:
-        return UNKNOWN, math.nan
-    columns = [[label == category for label in control] for control in controls for category in dict.fromkeys(control)]
-    fixed = np.array([[1.0] * len(x), *columns], float).T
-    both = np.array([x, y], float).T
-    solution, _, rank, _ = np.linalg.lstsq(fixed, both, rcond=None)
-    dx, dy = (both - fixed @ solution).T
-    if dx @ dx < 1e-18:  # x does not vary within the categories
-        return UNKNOWN, math.nan
-    value, freedom = float(dx @ dy / (dx @ dx)), len(x) - int(rank) - 1
-    error = math.sqrt(((dy - value * dx) ** 2).sum() / freedom / (dx @ dx)) if freedom > 0 else math.nan
+def slope(x: Sequence[float], y: Sequence[float], groups: Sequence[Hashable] | None = None) -> tuple[float, float]:
+    """The least-squares slope of y on x, and their correlation. With `groups`, only differences within one count.
+
+    There is no interval here, because runs that share a seed are not independent. Take the `mean` of each seed's slope.
+    """
+    members: dict[Hashable, list[int]] = {}
+    for index in range(len(x)):
+        members.setdefault(groups[index] if groups else None, []).append(index)
+    both = np.array([x, y], float)
+    for indices in members.values():
+        both[:, indices] -= both[:, indices].mean(1, keepdims=True)
+    dx, dy = both
+    if dx @ dx < 1e-18:
+        return math.nan, math.nan
     correlation = float(dx @ dy / math.sqrt((dx @ dx) * (dy @ dy))) if dy @ dy > 1e-18 else math.nan
-    return Estimate(value, error, freedom), correlation
+    return float(dx @ dy / (dx @ dx)), correlation

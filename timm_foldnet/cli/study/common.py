@@ -16,6 +16,7 @@ from timm_foldnet.options import DATA_HELP, PRECISIONS, DataOptions
 from timm_foldnet.progress import duration, say
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.runner import Trial, pending, run_trials
+from timm_foldnet.terminal import show
 from timm_foldnet.training.jobs import QueueOptions, SharedData
 from timm_foldnet.training.recipes import RECIPES, Recipe
 
@@ -92,7 +93,7 @@ def run_study(
         run_trials(trials, folder, queue)
     finally:
         text = report.written(folder)
-    print(text)
+    show(text)
     left = [store.read_result(folder, trial.name)["status"] for trial in pending(trials, folder, queue)]
     if store.FAILED in left:
         raise FoldNetError(f"{left.count(store.FAILED)} runs failed; the report has the causes. Run it again to retry")

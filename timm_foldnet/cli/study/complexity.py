@@ -20,6 +20,7 @@ from timm_foldnet.studies.complexity.design import Design, presets
 from timm_foldnet.studies.complexity.networks import parse_series
 from timm_foldnet.studies.complexity.orders import Regime
 from timm_foldnet.studies.complexity.trials import Study, class_orders, estimate, set_aside, settled
+from timm_foldnet.studies.statistics import FEWEST_SAMPLES
 
 _PLAIN_FLAGS = (
     "per_class",
@@ -113,6 +114,8 @@ def run(args: argparse.Namespace) -> None:
     say(f"scores  on {min(scored):,} to {max(scored):,} {dataset.scored_on} images")
     for network, facts in zip(design.networks(), study.facts.values(), strict=True):
         say(f"model   {network.label}: {facts['parameters']:,} parameters")
+    if max(design.repeats, design.orders) < FEWEST_SAMPLES:
+        say(f"note    an interval and a verdict take at least {FEWEST_SAMPLES} --repeats")
     if len(design.compared) > 1 and not design.budget:
         say("note    the compared models keep their own sizes; --budget makes them equal")
     if args.pilot and args.plan:

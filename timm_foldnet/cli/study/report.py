@@ -8,16 +8,20 @@ import argparse
 from pathlib import Path
 
 from timm_foldnet.studies import folder as store
+from timm_foldnet.terminal import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a study's folder")
     parser.add_argument("others", nargs="*", type=Path, metavar="SHARD", help="folders to collect into it")
+    parser.add_argument("--pack", action="store_true", help=f"move the results into one file, {store.PACKED}")
 
 
 def run(args: argparse.Namespace) -> None:
     store.collect(args.folder, args.others)
-    print(written(args.folder))
+    if args.pack:
+        store.pack(args.folder)
+    show(written(args.folder))
 
 
 def written(folder: Path) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,22 @@ from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.complexity.design import Point, restored
 from timm_foldnet.studies.complexity.networks import TOLERANCE, Network
 from timm_foldnet.studies.complexity.orders import Regime
-from timm_foldnet.studies.statistics import UNKNOWN, Estimate, mean, slope
+from timm_foldnet.studies.statistics import FEWEST_SAMPLES, UNKNOWN, Estimate, mean, slope
 
 NEAR = 1.0  # points of top-1 that a smaller model may give up, unless the scored images are too few to show that
+Repeat = tuple[int, int]  # a class order, and a repeat of it
+
+
+def pooled(values: Mapping[Repeat, float]) -> Estimate:
+    """The mean over class orders and repeats. Repeats of one order share its classes, and so are not independent.
+
+    With enough orders, each counts once. With fewer, each repeat counts once, and the interval is for those orders.
+    """
+    orders = {order for order, _ in values}
+    by_order, groups = len(orders) >= FEWEST_SAMPLES, defaultdict(list)
+    for (order, repeat), value in values.items():
+        groups[order if by_order else repeat].append(value)
+    return mean([sum(own) / len(own) for own in groups.values() if by_order or len(own) == len(orders)])
 
 
 @dataclass(frozen=True)
@@ -52,9 +65,7 @@ class Claim:
     verdicts: tuple[str, str, str] = ("reversed", "undecided", "held")
 
     def verdict(self, found: Estimate) -> str:
-        if math.isnan(found.margin):
-            return ""
-        return self.verdicts[1 + (found.value > found.margin) - (found.value < -found.margin)]
+        return "" if found.sign is None else self.verdicts[1 + found.sign]
 
 
 CLAIMS = (
@@ -97,7 +108,7 @@ class Findings:
     def parameters(self, network: Network) -> int:
         return self.facts[network.key]["parameters"]
 
-    def scores(self, network: Network, regime: Regime, classes: int) -> dict[tuple[int, int], float]:
+    def scores(self, network: Network, regime: Regime, classes: int) -> dict[Repeat, float]:
         """By class order and repeat."""
         runs = self.runs[network.key, regime, classes]
         return {(p.order, p.repeat): store.top1(result) for p, result in runs if result["status"] == store.FINISHED}
@@ -119,29 +130,42 @@ class Findings:
         scored = [result.get("scored") or result["history"][-1]["eval_samples"] for result in finished]
         return mean(scored).value, mean([r.get("chance", 100 / classes) for r in finished] or [100 / classes]).value
 
-    def whole_repeats(self, networks: Sequence[Network], regime: Regime, steps: Sequence[int]) -> list[np.ndarray]:
-        """Top-1 by model and step, for each repeat in which all those runs finished. A repeat counts once."""
+    def whole_repeats(
+        self, networks: Sequence[Network], regime: Regime, steps: Sequence[int]
+    ) -> dict[Repeat, np.ndarray]:
+        """Top-1 by model and step, for each repeat in which all those runs finished."""
         grid = [[self.scores(network, regime, k) for k in steps] for network in networks]
         whole = sorted(set.intersection(*(set(scores) for row in grid for scores in row)))
-        return [np.array([[scores[run] for scores in row] for row in grid]) for run in whole]
+        return {run: np.array([[scores[run] for scores in row] for row in grid]) for run in whole}
 
     def fit(self, network: Network, regime: Regime) -> tuple[Estimate, float]:
         """The least-squares slope for twice the classes, as the mean over repeats, and the line's R²."""
         steps = [k for k in self.steps(regime) if self.scores(network, regime, k)]
         if len(steps) < 2:
             return UNKNOWN, math.nan
-        x, curves = np.log2(steps).tolist(), [top1[0].tolist() for top1 in self.whole_repeats([network], regime, steps)]
-        correlation = slope(x * len(curves), [score for curve in curves for score in curve])[1]
-        return mean([slope(x, curve)[0].value for curve in curves]), correlation**2 if len(steps) > 2 else math.nan
+        x = np.log2(steps).tolist()
+        curves = {run: top1[0].tolist() for run, top1 in self.whole_repeats([network], regime, steps).items()}
+        correlation = slope(x * len(curves), [score for curve in curves.values() for score in curve])[1]
+        fall = pooled({run: slope(x, curve)[0] for run, curve in curves.items()})
+        return fall, correlation**2 if len(steps) > 2 else math.nan
 
     def doublings(self, first: Network, second: Network) -> float:
         return math.log2(self.parameters(second) / self.parameters(first))
 
     def gain(self, first: Network, second: Network, regime: Regime, classes: int) -> Estimate:
         """Points for each doubling of the parameters, paired by order and repeat. At equal size, the whole gain."""
-        before, after = self.scores(first, regime, classes), self.scores(second, regime, classes)
-        doublings = self.doublings(first, second) or 1
-        return mean([(after[run] - before[run]) / doublings for run in after if run in before])
+        return self.lead(second, first, regime, classes, self.doublings(first, second) or 1)
+
+    def lead(self, network: Network, other: Network, regime: Regime, classes: int, unit: float = 1) -> Estimate:
+        """The points of top-1 by which `network` is ahead, paired by order and repeat, and divided by `unit`."""
+        ours, theirs = self.scores(network, regime, classes), self.scores(other, regime, classes)
+        return pooled({run: (ours[run] - theirs[run]) / unit for run in ours if run in theirs})
+
+    def closest_rival(self, best: Network, regime: Regime, classes: int) -> tuple[Network, Estimate] | None:
+        """The nearest model that `best` does not clearly beat, or else the runner-up, and the lead over it."""
+        leads = [(n, self.lead(best, n, regime, classes)) for n in self.design.networks() if n.key != best.key]
+        leads = [(network, lead) for network, lead in leads if not math.isnan(lead.value)]
+        return min(leads, key=lambda pair: (pair[1].sign == 1, pair[1].value), default=None)
 
     def tested(self, claim: Claim, series: Sequence[Network], regime: Regime) -> Estimate | None:
         """None if the claim does not apply to this series and regime."""
@@ -150,7 +174,7 @@ class Findings:
             return None
         axes = np.log2([parameters for parameters, _ in sized]), np.log2(steps)
         repeats = self.whole_repeats([network for _, network in sized], regime, steps)
-        return mean([claim.measure(Curves(top1, *axes)) for top1 in repeats])
+        return pooled({run: claim.measure(Curves(top1, *axes)) for run, top1 in repeats.items()})
 
     def choices(self, regime: Regime, classes: int) -> tuple[Network, Network] | None:
         """The most accurate model, and the smallest that comes NEAR it. None unless it clearly beats chance."""

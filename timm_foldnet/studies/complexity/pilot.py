@@ -55,7 +55,7 @@ def search(design: Design, top1: Scorer) -> Design:
     curve = {k: score for k, score in zip(doublings, scores(base, doublings), strict=True) if score is not None}
     if len(curve) < 2:
         raise FoldNetError(f"the pilot needs scores at two class counts, and has {len(curve)}. See its report")
-    fall = -slope([math.log2(k) for k in curve], list(curve.values()))[0].value * math.log2(most / 2)
+    fall = -slope([math.log2(k) for k in curve], list(curve.values()))[0] * math.log2(most / 2)
     steps = exponential_steps(most, min(len(doublings), max(3, 1 + round(fall / STEP_POINTS))))
     # Capacity matters most where the base model is neither near perfect nor near chance.
     telling = min(curve, key=lambda k: abs(curve[k] - (100 + 100 / k) / 2))

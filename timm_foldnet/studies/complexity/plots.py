@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 
 from timm_foldnet.figures import panels, save, style
 from timm_foldnet.studies.complexity.analysis import Findings
@@ -20,10 +20,11 @@ def by_classes(found: Findings, groups: Sequence[Sequence[Network]], path: Path)
         _panel(axes, found, groups[index // len(regimes)], regimes[index % len(regimes)])
     for axes in grid:
         axes.set_ylim(0, min(100, axes.get_ylim()[1]))
+    figure.suptitle("Accuracy by number of classes")
     save(figure, path)
 
 
-def _panel(axes: Any, found: Findings, networks: Sequence[Network], regime: Regime) -> None:
+def _panel(axes: Axes, found: Findings, networks: Sequence[Network], regime: Regime) -> None:
     steps = found.steps(regime)
     for number, network in enumerate(networks):
         look = style(number)
@@ -52,14 +53,15 @@ def by_parameters(found: Findings, path: Path) -> None:
     for axes, regime in zip(grid, design.regimes, strict=True):
         for number, group in enumerate(groups):
             means, spreads = np.array([found.spread(network, regime, most) for network in group]).T
-            sizes, look = list(map(found.parameters, group)), style(number) | {"lw": 1.2, "capsize": 2}
-            axes.errorbar(sizes, means, spreads, label=series_title(group), **look)
+            sizes = list(map(found.parameters, group))
+            axes.errorbar(sizes, means, spreads, label=series_title(group), lw=1.2, capsize=2, **style(number))
         axes.set(xscale="log", xlabel="parameters", ylabel="top-1 (%)")
         _label(axes, f"{most:,} classes\n{regime.title}", legend=axes is grid[0])
+    figure.suptitle("Accuracy by model size")
     save(figure, path)
 
 
-def _label(axes: Any, title: str, legend: bool = True) -> None:
+def _label(axes: Axes, title: str, legend: bool = True) -> None:
     axes.set_title(title, fontsize=10, parse_math=False)
     for text in axes.legend(fontsize=8).get_texts() if legend else ():
         text.set_parse_math(False)

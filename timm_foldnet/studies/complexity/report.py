@@ -5,18 +5,19 @@ from itertools import pairwise
 from pathlib import Path
 
 from timm_foldnet.studies.complexity import plots
-from timm_foldnet.studies.complexity.analysis import CLAIMS, NEAR, Claim, Findings
+from timm_foldnet.studies.complexity.analysis import CLAIMS, NEAR, Claim, Findings, pooled
 from timm_foldnet.studies.complexity.design import Design
 from timm_foldnet.studies.complexity.networks import Network, series_title, short_name
 from timm_foldnet.studies.complexity.orders import Regime
-from timm_foldnet.studies.reporting import write_report
-from timm_foldnet.studies.statistics import shown
+from timm_foldnet.studies.reporting import no_verdict, write_report
+from timm_foldnet.studies.statistics import FEWEST_SAMPLES, shown
 from timm_foldnet.tables import as_text, table
 
 METHOD = (
     "Top-1 is in percent. Beside a score, ± is one standard deviation over repeats and class orders, as is a plot's "
-    "band. Beside any other figure, it is the 95% interval over them. Parameters include the head for the most "
-    "classes. A cross on a plot's lower edge marks a run that failed or diverged. "
+    f"band. Beside any other figure, and in the answer above, it is the 95% interval, from {FEWEST_SAMPLES} repeats or "
+    "class orders on. Parameters include the head for the most classes. "
+    "A cross on a plot's lower edge marks a run that failed or diverged. "
     "Chance is the score of always answering with the largest class."
 )
 CHOICE = (
@@ -55,7 +56,39 @@ def report(folder: Path) -> str:
         | {"classes": point.classes, "order": point.order, "repeat": point.repeat}
         for point in design.points()
     }
-    return write_report(folder, "Complexity study", rows, parts)
+    return write_report(folder, "Complexity study", answer(found), rows, parts)
+
+
+def answer(found: Findings) -> str:
+    """Which model the most classes need, and whether it is clearly the most accurate."""
+    regime, design = found.design.regimes[0], found.design
+    reached = [k for k in found.steps(regime) if any(found.scores(n, regime, k) for n in design.networks())]
+    if not reached:
+        return f"**No answer yet:** no run has finished in which {regime.title}."
+    if not (chosen := found.choices(regime, classes := reached[-1])):
+        return f"**No model is clearly above chance** on {classes:,} classes. Train for longer, or on more images."
+    best, smallest = chosen
+    top1, rival = pooled(found.scores(best, regime, classes)), found.closest_rival(best, regime, classes)
+    about = f"{as_text(best.label)} ({found.parameters(best):,} parameters)"
+    score = f"{top1.text('.1f')}% top-1"
+    if top1.freedom + 1 < FEWEST_SAMPLES:
+        return no_verdict(f"on {classes:,} classes, {about} {'leads with' if rival else 'has'} {score}", top1, "repeat")
+    orders = {order for order, _ in found.scores(best, regime, classes)}
+    over = f"95% interval over {top1.freedom + 1} {'class orders' if len(orders) >= FEWEST_SAMPLES else 'repeats'}"
+    if rival is None:
+        fall = found.fit(best, regime)[0]
+        trend = "" if fall.sign is None else f" Twice the classes change that by {fall.text('+.1f')} points."
+        return f"**On {classes:,} classes, {about} reaches {score}** ({over}).{trend}"
+    lead = f"{rival[1].text('.1f')} points ahead of {as_text(rival[0].label)} ({over})"
+    if rival[1].sign == 1:
+        first = f"**On {classes:,} classes, the most accurate model is {about}:** it has {score}, {lead}."
+    else:
+        first = f"**On {classes:,} classes, no model is clearly the most accurate:** {about} has {score}, {lead}."
+    if smallest.key == best.key:
+        return f"{first} No smaller model comes near it."
+    behind = found.lead(best, smallest, regime, classes).text(".1f")
+    size = f"{found.parameters(smallest):,} parameters"
+    return f"{first} The smallest that comes near it is {as_text(smallest.label)} ({size}), {behind} points behind."
 
 
 def _schedule(design: Design) -> str:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,15 @@ class Cell:
     depth: int
     width: int
     mixup: float | None
+    name: str | None = field(default=None, compare=False)  # of a custom wiring
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self.wiring).encode()).hexdigest()[:6]
 
     @property
     def label(self) -> str:
-        if isinstance(self.wiring, int):
-            return f"d = {self.wiring}"
-        return f"custom {hashlib.sha256(repr(self.wiring).encode()).hexdigest()[:6]}"
+        return f"d = {self.wiring}" if isinstance(self.wiring, int) else self.name or f"custom {self.digest}"
 
     @property
     def architecture(self) -> str:
@@ -44,7 +48,8 @@ class Cell:
         return wiring_incoherence(tuple(skips))
 
     def run_name(self, seed: int) -> str:
-        custom = "" if isinstance(self.wiring, int) else "-" + self.label.replace(" ", "")
+        """It leaves out a wiring's name, so that renaming one keeps its runs."""
+        custom = "" if isinstance(self.wiring, int) else f"-custom{self.digest}"
         return f"{self.architecture}{custom}{'' if self.mixup is None else f'-mixup{self.mixup:g}'}-seed{seed}"
 
 
@@ -57,14 +62,17 @@ class Design:
     img_size: int | None = None
     holdout: float | None = None
     # These may change when it resumes, to add seeds or models.
-    shapes: Sequence[tuple[Any, int]] = ()  # pairs of wiring and depth
+    shapes: Sequence[tuple[int | Sequence[int], int]] = ()  # pairs of wiring and depth
     widths: Sequence[int] = (64,)
     mixups: Sequence[float | None] = (None,)
     seeds: int = 3
+    names: dict[str, Sequence[int]] = field(default_factory=dict)  # of custom wirings
 
     def cells(self) -> list[Cell]:
         shapes = [(wiring if isinstance(wiring, int) else tuple(wiring), depth) for wiring, depth in self.shapes]
-        found = (Cell(*shape, width, mixup) for width in self.widths for mixup in self.mixups for shape in shapes)
+        names: dict[object, str] = {tuple(skips): name for name, skips in self.names.items()}
+        grid = product(self.widths, self.mixups, shapes)
+        found = (Cell(wiring, depth, width, mixup, names.get(wiring)) for width, mixup, (wiring, depth) in grid)
         return list(dict.fromkeys(found))
 
     def runs(self) -> Iterator[tuple[Cell, int]]:

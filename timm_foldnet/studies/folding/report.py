@@ -1,23 +1,21 @@
-"""A folding study's tables and plots."""
+"""A folding study's answer and tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from matplotlib.ticker import MaxNLocator
 
 from timm_foldnet import paper
-from timm_foldnet.figures import panels, save, style
+from timm_foldnet.progress import escaped
 from timm_foldnet.studies import folder as store
+from timm_foldnet.studies.folding import plots
 from timm_foldnet.studies.folding.analysis import Run, against_incoherence, effect, finished_runs
 from timm_foldnet.studies.folding.design import Cell, Design, read_design
-from timm_foldnet.studies.reporting import write_report
-from timm_foldnet.studies.statistics import mean, shown
-from timm_foldnet.tables import table
+from timm_foldnet.studies.reporting import no_verdict, write_report
+from timm_foldnet.studies.statistics import FEWEST_SAMPLES, mean, shown
+from timm_foldnet.tables import as_text, table
 
 METHOD = (
-    "Top-1 is that of the model that each run kept, in percent, and ± gives the 95% interval over seeds. "
+    "Top-1 is that of the model that each run kept, in percent, and ± gives the 95% interval over seeds, "
+    f"from {FEWEST_SAMPLES} seeds on. "
     "The best epoch is the paper's statistic; it is chosen on the images that score it, so it runs high. "
     "A gain is over d = 1 at the same depth and seed. "
     "A true gain as large as the detectable one would show in four of five studies of this size."
@@ -35,15 +33,41 @@ def report(folder: Path) -> str:
         cells = [cell for cell in design.cells() if (cell.width, cell.mixup) == (width, mixup)]
         own = [run for run in runs if run.cell in cells]
         stem = f"h{width}" + ("" if mixup is None else f"-mixup{mixup:g}")
-        parts += [f"## Width {width}" + ("" if mixup is None else f", Mixup {mixup:g}")]
+        heading = f"Width {width}" + ("" if mixup is None else f", Mixup {mixup:g}")
+        title = f"Folding study on {escaped(study['data']['name'])}, {heading.lower()}"
+        plots.accuracy(cells, own, title, folder / f"accuracy-{stem}.png")
+        plots.curves(cells, own, title, folder / f"curves-{stem}.png")
+        parts += [f"## {heading}"]
         parts += tables(cells, own, _paper_figures(study["data"]["name"], design)).values()
-        parts += [f"![{title}]({name})" for title, name in _plots(cells, own, folder, stem)]
+        parts += [f"![Accuracy by depth and by incoherence](accuracy-{stem}.png)"]
+        parts += [f"![Accuracy by epoch](curves-{stem}.png)"]
     rows = {
         cell.run_name(seed): {"wiring": cell.label, "depth": cell.depth, "width": cell.width, "seed": seed}
         | {"incoherence": cell.incoherence}
         for cell, seed in design.runs()
     }
-    return write_report(folder, "Folding study", rows, parts)
+    return write_report(folder, "Folding study", answer(runs), rows, parts)
+
+
+def answer(runs: Sequence[Run]) -> str:
+    """Whether the wirings differ from d = 1, and whether accuracy follows incoherence. Each is one test."""
+    gain, pairs = effect(runs, lambda cell: True)
+    if not pairs:
+        first = "**No verdict on folding:** no finished run has one with d = 1 to be compared with."
+    else:
+        others = {run.cell.label: run.cell.wiring for run in runs if run.cell.wiring != 1}
+        which = as_text(min(others)) if len(others) == 1 else f"the {len(others)} other wirings, on average,"
+        change = f"against d = 1, {which} changed top-1 by {gain.text('+.2f')} points"
+        if gain.sign is None:
+            return no_verdict(change, gain, "seed")
+        subject = "Folding" if all(isinstance(wiring, int) for wiring in others.values()) else "Rewiring"
+        verdict = {1: "helped", 0: "made no clear difference", -1: "hurt"}[gain.sign]
+        first = f"**{subject} {verdict}:** {change} (95% interval over {gain.freedom + 1} seeds)."
+    trend = against_incoherence(runs, controlled=True)[0]
+    if trend.sign is None or len({run.cell.wiring for run in runs}) < 3:  # with two, it would repeat the gain
+        return first
+    verdict = {1: "rose", 0: "showed no clear trend", -1: "fell"}[trend.sign]
+    return f"{first} At equal depth, accuracy {verdict} with incoherence: {trend.text('+.2f')} points for 0.1 of it."
 
 
 def _paper_figures(data: str, design: Design) -> dict[tuple[str, bool], float]:
@@ -82,57 +106,3 @@ def tables(cells: Sequence[Cell], runs: Sequence[Run], known: dict[tuple[str, bo
             ["held fixed", "correlation with incoherence", "points for 0.1 of it", "p"], map(of_fit, (False, True))
         ),
     }
-
-
-def _plots(cells: Sequence[Cell], runs: Sequence[Run], folder: Path, stem: str) -> Iterator[tuple[str, str]]:
-    """Accuracy by depth is the paper's Figures 5 and 7, and the curves are its Figures 6 and 8 to 10."""
-    labels = list(dict.fromkeys(cell.label for cell in cells))
-    figure, (by_depth, by_gain, by_q) = panels(1, 3, (4, 3.5))
-    depths = sorted({cell.depth for cell in cells})
-    for index, label in enumerate(labels):
-        own = sorted((cell for cell in cells if cell.label == label), key=lambda cell: cell.depth)
-        nudge = 0.02 * max(1, depths[-1] - depths[0]) * (index - (len(labels) - 1) / 2)  # so that bars do not overlap
-        x, look = [cell.depth + nudge for cell in own], style(index) | {"capsize": 2, "lw": 1.2}
-        scores = [mean([run.top1 for run in runs if run.cell == cell]) for cell in own]
-        by_depth.errorbar(x, *_with_margins(scores), label=label, **look)
-        by_gain.errorbar(x, *_with_margins([effect(runs, cell.__eq__)[0] for cell in own]), **look)
-        by_q.errorbar([cell.incoherence for cell in own], *_with_margins(scores), **look | {"ls": "none"})
-    for depth in depths:
-        level = sorted((cell for cell in cells if cell.depth == depth), key=lambda cell: cell.incoherence)
-        scores = [mean([run.top1 for run in runs if run.cell == cell]) for cell in level]
-        by_q.plot([cell.incoherence for cell in level], [score.value for score in scores], c="grey", lw=0.7, zorder=0)
-    by_gain.axhline(0, **style(0) | {"marker": "", "lw": 1})
-    ticks = depths if len(depths) <= 8 else None
-    for axes, title in ((by_depth, "top-1 (%)"), (by_gain, "gain over d = 1, paired by seed")):
-        axes.set(xlabel="depth n", ylabel=title, **({"xticks": ticks} if ticks else {}))
-    by_q.set(xlabel="incoherence q (grey joins equal depths)", ylabel="top-1 (%)")
-    _finish(figure, (by_depth, by_q), folder / f"accuracy-{stem}.png")
-    yield "Accuracy by depth and by incoherence", f"accuracy-{stem}.png"
-
-    deepest = max(run.cell.depth for run in runs)
-    figure, (whole, end) = panels(1, 2, (5, 3.5))
-    for index, label in enumerate(labels):
-        if curves := [run.curve for run in runs if (run.cell.label, run.cell.depth) == (label, deepest)]:
-            # With early stopping, a curve ends where the first of its runs did.
-            values, margins = map(np.array, _with_margins([mean(epoch) for epoch in zip(*curves, strict=False)]))
-            epochs, look = np.arange(1, len(values) + 1), style(index) | {"markersize": 3 * (len(values) <= 20)}
-            for axes, part in ((whole, slice(None)), (end, slice(-max(2, len(values) // 4), None))):
-                axes.plot(epochs[part], values[part], label=label, lw=1.2, **look)
-                band = (values - margins)[part], (values + margins)[part]
-                axes.fill_between(epochs[part], *band, color=look["color"], alpha=0.12, lw=0)
-                axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    whole.set(xlabel="epoch", ylabel="top-1 (%)", title=f"depth {deepest}")
-    end.set(xlabel="epoch", title="the last epochs")
-    _finish(figure, (whole, end), folder / f"curves-{stem}.png")
-    yield "Accuracy by epoch", f"curves-{stem}.png"
-
-
-def _finish(figure: Any, in_percent: Sequence[Any], path: Path) -> None:
-    in_percent[0].legend()
-    for axes in in_percent:  # an interval from few seeds may reach past 0 or 100
-        axes.set_ylim(np.clip(axes.get_ylim(), 0, 100))
-    save(figure, path)
-
-
-def _with_margins(estimates: Sequence[Any]) -> tuple[list[float], list[float]]:
-    return [estimate.value for estimate in estimates], [estimate.margin for estimate in estimates]
