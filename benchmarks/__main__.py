@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from benchmarks import commands, graphs, growth, harness, memory, photos, planning, recipe, report, steps
+from benchmarks import commands, graphs, growth, harness, inference, memory, photos, planning, recipe, report, steps
 
 NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"transfer", "scaling", "predict"}}
 
@@ -14,8 +14,11 @@ NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"transfer", "scaling
 def main() -> None:
     parts: dict[str, Callable[[], Any]] = {
         "training": steps.training,
-        "inference": steps.inference,
-        "memory": memory.measure,
+        "inference": inference.against_runtimes,
+        "export": inference.fused_export,
+        "contention": steps.contention,
+        "memory": memory.peaks,
+        "checkpointing": memory.time_cost,
         "import": commands.import_cost,
         "data": lambda: commands.data_share(args.data),
         "accuracy": lambda: commands.time_to_accuracy(args.data, work / "accuracy", args.timm / "train.py"),

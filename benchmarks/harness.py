@@ -7,8 +7,10 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from timm_foldnet.runtime.machine import cores, processor
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 MODEL = "foldnet2_h64_n16"  # for whole commands
+SETTLE_SECONDS = 0.05  # for the threads of the contender before to stop spinning
 Work = Callable[[], Any]
 
 
@@ -29,6 +32,16 @@ def seconds(work: Work, repeats: int = 1) -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return (time.perf_counter() - started) / repeats
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def timed(command: list[Any], **env: str) -> float:
@@ -43,6 +56,7 @@ def race(contenders: dict[str, Work], rounds: int = 5, round_seconds: float = 0.
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, work in contenders.items():
+            time.sleep(SETTLE_SECONDS)
             times[name].append(seconds(work, repeats[name]))
     return times
 
@@ -63,7 +77,7 @@ def machine() -> dict[str, Any]:
         "cores": cores(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "python": platform.python_version(),
-        **{name: version(name) for name in ("torch", "timm", "numba", "onnxruntime")},
+        **{name: version(name) for name in ("torch", "timm", "numba", "onnxruntime", "openvino") if find_spec(name)},
     }
 
 

@@ -1,62 +1,77 @@
-"""Peak activation memory of a training step with and without `set_grad_checkpointing()`, and its cost in time."""
+"""The peak memory of a process that trains, with and without `set_grad_checkpointing()`, and the cost in time."""
 
-from itertools import accumulate
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any
 
+import psutil
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.harness import race, ratio, seconds
+from benchmarks.harness import Work, race, ratio, seconds
+from benchmarks.steps import Case, precisions
 from timm_foldnet import FoldNet, optimize
-from timm_foldnet.runtime.machine import has_fast_bf16
 
-BATCH, SIZE = 4, 64
-
-
-def peak_bytes(work: Any) -> int:
-    """The most that PyTorch's allocator holds during `work`, above what it held before."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+CASE = Case(128, 60, (64, 64), batch=32, fold=3)
 
 
-def stepper(model: Any, checkpointing: bool, bf16: bool) -> Any:
-    images = torch.randn(BATCH, 3, SIZE, SIZE).contiguous(memory_format=torch.channels_last)
+def build(case: Case, path: str) -> FoldNet:
+    torch.manual_seed(0)
+    model = FoldNet(case.fold, case.dim, case.depth, num_classes=200)
+    return optimize(model) if path == "fast" else model
+
+
+def stepper(model: FoldNet, case: Case, precision: str, checkpointing: bool) -> Work:
+    images = torch.randn(case.batch, 3, *case.size).contiguous(memory_format=torch.channels_last)
+    model.set_grad_checkpointing(checkpointing)
 
     def step() -> None:
-        model.set_grad_checkpointing(checkpointing)
-        with torch.autocast("cpu", enabled=bf16):
+        with torch.autocast("cpu", enabled=precision == "bf16"):
             loss = model(images).float().square().mean()
-        loss.backward()  # gradients are kept from the first call, so they are not counted as activations
+        loss.backward()
 
     return step
 
 
-def flagship() -> list[dict[str, Any]]:
+def _resident_mib(case: Case, path: str, precision: str, checkpointing: bool) -> dict[str, float]:
+    """In a new process: its memory after a tiny step has loaded every library, and its peak in two steps."""
+    model = build(case, path)
+    stepper(model, replace(case, batch=2, size=(8, 8)), precision, checkpointing)()
+    before = psutil.Process().memory_info().rss
+    seconds(stepper(model, case, precision, checkpointing), 2)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"before": before / 2**20, "peak": peak / 2**20}
+
+
+def resident_mib(case: Case, path: str, precision: str, checkpointing: bool) -> dict[str, float]:
+    # A child of the fork server starts small. On Linux a spawned one would inherit this process's peak.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_resident_mib, case, path, precision, checkpointing).result()
+
+
+def settings() -> list[tuple[str, str]]:
+    return [*(("fast", precision) for precision in precisions()), ("plain", "fp32")]
+
+
+def peaks() -> list[dict[str, Any]]:
+    cases = [(CASE, *setting) for setting in settings()] + [(replace(CASE, depth=16), "fast", "fp32")]
     rows = []
-    for path, bf16 in (("fast", has_fast_bf16()), ("fast", False), ("plain", False)):
-        model = FoldNet(3, 640, 60, num_classes=200)
-        model = optimize(model) if path == "fast" else model
-        steps = {"without": stepper(model, False, bf16), "with": stepper(model, True, bf16)}
-        for step in steps.values():
-            seconds(step)
-        times = race(steps, rounds=3)
-        peaks = {name: peak_bytes(step) / 2**20 for name, step in steps.items()}
-        rows.append({"path": path, "bf16": bf16, "mib": peaks, "time": ratio(times["with"], times["without"])})
+    for case, path, precision in cases:
+        mib = {name: resident_mib(case, path, precision, name == "with") for name in ("with", "without")}
+        rows.append({"case": str(case), "path": path, "precision": precision, "mib": mib})
         print(rows[-1], flush=True)
     return rows
 
 
-def by_depth() -> list[dict[str, Any]]:
-    rows = []
-    for depth in (16, 60, 160):
-        model = optimize(FoldNet(3, 128, depth, num_classes=200))
-        steps = {"without": stepper(model, False, False), "with": stepper(model, True, False)}
-        steps["with"]()
-        rows.append({"depth": depth, "mib": {name: peak_bytes(step) / 2**20 for name, step in steps.items()}})
+def time_cost() -> list[dict[str, Any]]:
+    case, rows = replace(CASE, depth=8), []
+    for path, precision in settings():
+        steps = {name: stepper(build(case, path), case, precision, name == "with") for name in ("with", "without")}
+        for step in steps.values():
+            seconds(step)
+        times = race(steps, rounds=3)
+        slowdown = ratio(times["with"], times["without"])
+        rows.append({"case": str(case), "path": path, "precision": precision, "slowdown": slowdown})
     return rows
-
-
-def measure() -> dict[str, Any]:
-    return {"flagship": flagship(), "by_depth": by_depth()}

@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,11 @@ def _span(values: list[float], form: str) -> str:
 
 
 def _speedups(rows: list[Any]) -> str:
-    return _span([row["speedup"]["median"] for row in rows], "{:.1f}x")
+    return _span([row["speedup"]["median"] for row in rows], "{:.2f}x")
+
+
+def _slowdowns(rows: list[Any]) -> str:
+    return _span([row["slowdown"]["median"] for row in rows], "{:.2f}x")
 
 
 def _steps(rows: list[Any], *beside: str) -> str:
@@ -37,14 +42,49 @@ def _steps(rows: list[Any], *beside: str) -> str:
     return table(lines)
 
 
-def _memory(found: Any) -> str:
-    lines = [["path", "precision", "without, MiB", "with, MiB", "less memory", "time"]]
-    for row in found["flagship"]:
-        before, after = row["mib"]["without"], row["mib"]["with"]
-        sizes = f"{before:,.0f}", f"{after:,.0f}", f"{before / after:.1f}x"
-        lines.append([row["path"], "bf16" if row["bf16"] else "fp32", *sizes, _ratio(row["time"])])
-    depths = [[str(r["depth"]), f"{r['mib']['without']:,.0f}", f"{r['mib']['with']:.1f}"] for r in found["by_depth"]]
-    return f"{table(lines)}\n\n{table([['depth at h128, fp32', 'without, MiB', 'with, MiB'], *depths])}"
+def _inference(rows: list[Any]) -> str:
+    names = "OpenVINO", "ONNX Runtime"
+    lines = [["case", "threads", "precision", "ours", *names, "speed-up"]]
+    for row in rows:
+        times = (
+            f"{row['ms'][name]:#.3g}".rstrip(".") if name in row["ms"] else "" for name in (row["setting"], *names)
+        )
+        lines.append([row["case"], str(row["threads"]), row["setting"].split()[0], *times, _ratio(row["speedup"])])
+    return table(lines)
+
+
+def _products(rows: list[Any]) -> str:
+    lines = [["case", "threads", "precision", "ours", "products alone", "ours / products"]]
+    for row in (row for row in rows if "products alone" in row["ms"]):
+        ours, products = row["ms"][row["setting"]], row["ms"]["products alone"]
+        figures = f"{ours:.1f}", f"{products:.1f}", f"{ours / products:.2f}"
+        lines.append([row["case"], str(row["threads"]), row["setting"].split()[0], *figures])
+    return table(lines)
+
+
+def _contention(rows: list[Any]) -> str:
+    lines = [["case", "AdamW's threads", "idle", "beside a busy process", "time"]]
+    for row in rows:
+        times = (f"{ms:.1f}" for ms in row["ms"].values())
+        lines.append([row["case"], str(row["optimizer_threads"]), *times, _ratio(row["slowdown"])])
+    return table(lines)
+
+
+def _growth(row: Any, name: str) -> float:
+    """How far a process's peak memory lies above what it held before the step."""
+    return row["mib"][name]["peak"] - row["mib"][name]["before"]
+
+
+def _saving(row: Any) -> float:
+    return _growth(row, "without") / _growth(row, "with")
+
+
+def _memory(rows: list[Any]) -> str:
+    lines = [["case", "path", "precision", "before", "added without", "added with", "less memory added"]]
+    for row in rows:
+        sizes = (f"{mib:,.0f}" for mib in (row["mib"]["with"]["before"], _growth(row, "without"), _growth(row, "with")))
+        lines.append([row["case"], row["path"], row["precision"], *sizes, f"{_saving(row):.1f}x"])
+    return table(lines)
 
 
 def _accuracy_ratio(found: Any) -> str:
@@ -54,8 +94,8 @@ def _accuracy_ratio(found: Any) -> str:
     return f"{'more than' if peer['top1'] < TARGET else 'at most'} {peer['seconds'] / ours['seconds']:.2f}x"
 
 
-def _share(rows: list[Any]) -> str:
-    return _span([row["share"] for row in rows if row["recipe"] == "fast"], "{:.1%}")
+def _share(rows: list[Any], recipe: str) -> str:
+    return _span([row["share"] for row in rows if row["recipe"] == recipe], "{:.1%}")
 
 
 def _families(rows: list[Any]) -> str:
@@ -96,46 +136,54 @@ def _complexity() -> dict[str, str]:
 
 
 def _summary() -> str:
-    def flagship(found: Any) -> list[Any]:
-        return found["flagship"]
+    def inference(batches: set[int], flagship: bool = False) -> Callable[[list[Any]], str]:
+        return lambda rows: _speedups(
+            [r for r in rows if r["sizes"]["batch"] in batches and (r["sizes"]["dim"] > 256) == flagship]
+        )
 
-    targets: list[tuple[str, str, str, str, Any]] = [
-        ("CPU training step", "3x", "4x", "training", _speedups),
-        ("CPU inference at equal precision", "1.5x", "2x", "inference", _speedups),
-        ("wall time to 85% on CIFAR-10 (JPEG copy)", "4x", "6x", "accuracy", _accuracy_ratio),
-        ("share of a step spent on data", "under 10%", "under 5%", "data", _share),
+    def saving(path: str) -> Callable[[list[Any]], str]:
+        return lambda rows: _span([_saving(r) for r in rows if r["path"] == path and "n60" in r["case"]], "{:.0f}x")
+
+    peers = "against the faster of OpenVINO and ONNX Runtime"
+    lines: list[tuple[str, str, Callable[[Any], str]]] = [
+        ("CPU training step, against timm's ConvMixer at its best", "training", _speedups),
+        (f"CPU inference up to h256 at batch 64, {peers}", "inference", inference({64})),
+        ("the same at batch 1", "inference", inference({1})),
+        ("the same for `foldnet3_h640_n60` at batch 1", "inference", inference({1}, flagship=True)),
+        ("ONNX export with its BatchNorms fused, in ONNX Runtime", "export", _speedups),
+        ("wall time to 85% on CIFAR-10 (JPEG copy)", "accuracy", _accuracy_ratio),
+        ("share of a step spent on data", "data", lambda rows: _share(rows, "fast")),
+        ("the same with RandAugment", "data", lambda rows: _share(rows, "paper")),
         (
-            "less activation memory with checkpointing",
-            "15x",
-            "25x",
-            "memory",
-            lambda found: _span([r["mib"]["without"] / r["mib"]["with"] for r in flagship(found)], "{:.0f}x"),
+            "a step's time beside a busy process, with AdamW on one thread",
+            "contention",
+            lambda rows: _slowdowns(rows[:1]),
         ),
-        (
-            "time cost of checkpointing",
-            "under 1.4x",
-            "1.25x",
-            "memory",
-            lambda found: _span([r["time"]["median"] for r in flagship(found)], "{:.2f}x"),
-        ),
-        ("time that the import adds", "under 0.2 s", "", "import", lambda found: f"{statistics.median(found):.3f} s"),
-        (
-            "GPU training step",
-            "2x",
-            "",
-            "gpu",
-            lambda rows: _span([row["speedup"]["median"] for row in rows], "{:.2f}x"),
-        ),
+        ("the same with AdamW on two", "contention", lambda rows: _slowdowns(rows[1:])),
+        ("less memory added by a step with checkpointing, fast path", "memory", saving("fast")),
+        ("the same for the plain model", "memory", saving("plain")),
+        ("a step's time with checkpointing", "checkpointing", _slowdowns),
+        ("time that the import adds", "import", lambda found: f"{statistics.median(found):.3f} s"),
+        ("GPU training step, against timm's ConvMixer at its best", "gpu", _speedups),
     ]
-    rows = [[*words, show(load(part)) if load(part) else "not measured"] for *words, part, show in targets]
-    return table([["what", "at least", "goal", "measured"], *rows])
+    rows = [[what, show(load(part)) if load(part) else "not measured"] for what, part, show in lines]
+    return table([["what", "measured"], *rows])
 
 
 def tables() -> dict[str, str]:
     makers: dict[str, Any] = {
         "training": lambda rows: _steps(rows, "fp32 ours"),
         "gpu": lambda rows: _steps(rows, "bf16 ours", "bf16 channels-last"),
-        "inference": lambda rows: _steps(rows, "products alone", "ONNX Runtime"),
+        "inference": lambda rows: f"{_inference(rows)}\n\n{_products(rows)}",
+        "export": lambda rows: table(
+            [["case", "plain", "fused", "speed-up"]]
+            + [[r["case"], *(f"{ms:.2f}" for ms in r["ms"].values()), _ratio(r["speedup"])] for r in rows]
+        ),
+        "contention": _contention,
+        "checkpointing": lambda rows: table(
+            [["case", "path", "precision", "time with checkpointing"]]
+            + [[r["case"], r["path"], r["precision"], _ratio(r["slowdown"])] for r in rows]
+        ),
         "memory": _memory,
         "accuracy": lambda found: table(
             [["script", "epochs", "wall time, s", "top-1"]]

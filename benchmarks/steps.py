@@ -1,17 +1,17 @@
-"""One training step and one forward pass: FoldNet's fast path against ConvMixer, which has the same layers."""
+"""One training step: FoldNet's fast path against ConvMixer, which has the same layers."""
 
-import io
-from contextlib import redirect_stdout
+import os
+import sys
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
 import torch
 import torch.nn.functional as F
 from timm.models import ConvMixer
 
-from benchmarks.harness import Work, milliseconds, race, ratio, seconds
+from benchmarks.harness import Work, milliseconds, race, ratio, seconds, threads
 from timm_foldnet import FoldNet, optimize
 from timm_foldnet.fast.replay import Replay
 from timm_foldnet.runtime.machine import has_fast_bf16
@@ -32,27 +32,18 @@ class Case:
 
 
 # Time is proportional to depth, so the slow cases are shallow.
-# The kernels were tuned on the first three and on batch 16.
+# The kernels were tuned on h64, h128 and h256 with a 5x5 filter and square images.
 TRAINING = (
     Case(64, 16),
     Case(128, 4, (64, 64), 32),
     Case(256, 4),
-    Case(96, 4),
+    Case(96, 4, (40, 56)),
     Case(200, 4),
     Case(64, 4, kernel=7),
-    Case(64, 4, (40, 56)),
     Case(64, 8, batch=16),
     Case(64, 4, batch=256),
 )
 GPU = (Case(256, 16, batch=512), Case(640, 16, (64, 64), 128, fold=3))
-INFERENCE = (
-    Case(64, 16, batch=1),
-    Case(64, 16),
-    Case(256, 48, batch=1),
-    Case(256, 6),
-    Case(640, 60, (64, 64), batch=1, fold=3),
-    Case(640, 2, (64, 64), fold=3),
-)
 
 
 def build(case: Case, setting: str, device: str) -> tuple[Any, torch.Tensor]:
@@ -70,7 +61,7 @@ def build(case: Case, setting: str, device: str) -> tuple[Any, torch.Tensor]:
     return model, images.contiguous(memory_format=layout)
 
 
-def training_step(case: Case, setting: str, device: str = "cpu") -> Work:
+def training_step(case: Case, setting: str, device: str = "cpu", optimizer_threads: int | None = None) -> Work:
     model, images = build(case, setting, device)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     labels = torch.randint(10, (case.batch,), device=device)
@@ -85,52 +76,11 @@ def training_step(case: Case, setting: str, device: str = "cpu") -> Work:
 
     def step() -> None:
         replay(both_ways, images) if "graphed" in setting else both_ways(images)
-        optimizer.step()
+        with threads(optimizer_threads) if optimizer_threads else nullcontext():
+            optimizer.step()
         optimizer.zero_grad()
 
     return step
-
-
-def forward_pass(case: Case, setting: str, device: str = "cpu") -> Work:
-    model, images = build(case, setting, device)
-    model.eval()
-    if "weights" in setting:
-        model, images = model.bfloat16(), images.bfloat16()
-
-    @torch.inference_mode()
-    def forward() -> None:
-        with torch.autocast(device, torch.bfloat16, "bf16" in setting and "weights" not in setting):
-            model(images)
-
-    return forward
-
-
-def products_alone(case: Case, precision: str) -> Work:
-    """The pointwise convolutions and nothing else: a floor for any implementation that calls the same library."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    x = torch.randn(case.batch, case.size[0] // 2, case.size[1] // 2, case.dim, dtype=dtype).permute(0, 3, 1, 2)
-    weights = torch.randn(case.depth, case.dim, case.dim, 1, 1, dtype=dtype).unbind()
-
-    def products() -> None:
-        for weight in weights:
-            F.conv2d(x, weight)
-
-    return products
-
-
-def onnx_pass(case: Case) -> Work:
-    import onnxruntime
-
-    model, images = build(case, "ours", "cpu")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Threads that spin would take cores from the next contender.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
-        path = Path(scratch, "model.onnx")
-        torch.onnx.export(model.eval(), (images,), path, input_names=["images"])
-        session = onnxruntime.InferenceSession(path, options)
-    return lambda: session.run(None, {"images": images.numpy()})
 
 
 def compare(case: Case, ours: dict[str, Work], peers: dict[str, Work], beside: dict[str, Work]) -> dict[str, Any]:
@@ -141,17 +91,18 @@ def compare(case: Case, ours: dict[str, Work], peers: dict[str, Work], beside: d
     finalists = sorted(trial, key=trial.__getitem__)[:2]
     times = race({name: everyone[name] for name in (*ours, *finalists, *beside)})
     best, first = min(finalists, key=lambda name: milliseconds(times[name])), next(iter(ours))
+    speedup = ratio(times[best], times[first])
     row = {
         "case": str(case),
         "sizes": asdict(case),
         "setting": first,
         "peer": best,
-        "speedup": ratio(times[best], times[first]),
+        "speedup": speedup,
         "ms": {name: 1000 * time for name, time in trial.items()}
         | {name: milliseconds(t) for name, t in times.items()},
         "first_call_seconds": warm_up,
     }
-    print(f"{case}: {first} is {row['speedup']['median']:.2f}x {best}", flush=True)  # type: ignore[index]
+    print(f"{case}: {first} is {speedup['median']:.2f}x {best}, in {milliseconds(times[first]):.3g} ms", flush=True)
     torch.compiler.reset()
     return row
 
@@ -174,17 +125,32 @@ def training(cases: tuple[Case, ...] = TRAINING, device: str = "cpu") -> list[di
     return [compare(case, steps(case, " ours"), steps(case, *LAYOUTS), {}) for case in cases]
 
 
-def inference(cases: tuple[Case, ...] = INFERENCE) -> list[dict[str, Any]]:
-    def passes(case: Case, *settings: str) -> dict[str, Work]:
-        return {setting: forward_pass(case, setting) for setting in settings}
+def contention(case: Case = TRAINING[0]) -> list[dict[str, Any]]:
+    """A step on two threads beside one busy process, against the same step alone. All share two cores.
 
-    rows = []
-    for case in cases:
-        for precision in precisions():
-            # In bfloat16 the peer may also hold its weights in that type, which saves it a conversion a call.
-            peers = [f"{precision}{' weights' * (precision == 'bf16')}{layout}" for layout in LAYOUTS]
-            peers += ["bf16 channels-last"] * (precision == "bf16")
-            beside = {"ONNX Runtime": onnx_pass(case)} if precision == "fp32" else {}
-            beside["products alone"] = products_alone(case, precision)
-            rows.append(compare(case, passes(case, f"{precision} ours"), passes(case, *peers), beside))
+    Fused AdamW makes its threads meet once for each parameter, so it is also tried on one thread.
+    """
+    allowed, rows = psutil.Process().cpu_affinity(), []
+    _set_affinity(allowed[:2])
+    busy = psutil.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        for count in (1, 2):
+            step, idle, beside = training_step(case, f"{precisions()[0]} ours", optimizer_threads=count), [], []
+            with threads(2):
+                seconds(step, 2)
+                for _ in range(5):
+                    busy.suspend()
+                    idle.append(seconds(step, 10))
+                    busy.resume()
+                    beside.append(seconds(step, 10))
+            ms = {"idle": milliseconds(idle), "busy": milliseconds(beside)}
+            rows.append({"case": str(case), "optimizer_threads": count, "ms": ms, "slowdown": ratio(beside, idle)})
+    finally:
+        busy.kill()
+        _set_affinity(allowed)
     return rows
+
+
+def _set_affinity(cores: list[int]) -> None:
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, cores)

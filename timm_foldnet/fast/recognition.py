@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain, starmap
-from operator import is_
+from operator import call, is_, itemgetter
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,29 @@ _METHODS = [(kind, "forward") for kind in (*_STAGE, DropPath, Stem, Layer)] + [(
 
 def _methods() -> list[Callable[..., Tensor]]:
     return list(starmap(getattr, _METHODS))
+
+
+# The attributes that decide what a module computes. The first class that fits counts.
+_SETTINGS: dict[type, tuple[str, ...]] = {
+    nn.Conv2d: ("_parameters", "stride", "padding", "dilation", "groups", "padding_mode"),
+    nn.BatchNorm2d: ("_parameters", "_buffers", "training", "eps", "momentum", "track_running_stats"),
+    nn.GELU: ("approximate",),
+    DropPath: ("training", "drop_prob"),
+    Layer: ("_modules", "source", "stream"),
+    nn.Module: ("_modules",),
+}
+_EMPTY: dict[str, object] = {}
+
+
+def _getter(kind: type) -> Callable[[dict[str, object]], tuple[object, ...]]:
+    return itemgetter(*HOOKS, *next(names for base, names in _SETTINGS.items() if issubclass(kind, base)))
+
+
+def _frozen(value: object) -> object:
+    """A copy of a dictionary of hooks or parts. One of tensors stays itself: those are compared by identity."""
+    if not isinstance(value, dict) or any(isinstance(item, Tensor) for item in value.values()):
+        return value
+    return dict(value) or _EMPTY
 
 
 class Stage(NamedTuple):
@@ -42,8 +65,9 @@ class Watch:
         self._parts = modules[1:]
         self._known_classes = list(map(type, self._parts)), _methods()
         self._attributes = [vars(module) for module in modules]
-        self._known_attributes = [state | {"_modules": dict(state["_modules"])} for state in self._attributes]
-        self._hooks = [state[name] for state in self._attributes for name in HOOKS if not state[name]]
+        self._known_counts = list(map(len, self._attributes))  # a patched method is one attribute more
+        self._getters = [_getter(kind) for kind in map(type, modules)]
+        self._known_settings = [tuple(map(_frozen, found)) for found in map(call, self._getters, self._attributes)]
         # Views of the modules' dictionaries, which follow any change to them.
         self._tensors = [held.values() for module in modules for held in (module._parameters, module._buffers) if held]
         self._known_tensors = list(chain.from_iterable(self._tensors))
@@ -64,13 +88,13 @@ class Watch:
     def unchanged(self) -> bool:
         try:
             return (
-                self._attributes == self._known_attributes
-                and not any(self._hooks)
+                list(map(call, self._getters, self._attributes)) == self._known_settings
+                and list(map(len, self._attributes)) == self._known_counts
                 and (list(map(type, self._parts)), _methods()) == self._known_classes
                 and all(map(is_, chain.from_iterable(self._tensors), self._known_tensors))
                 and self.same_memory()
             )
-        except (RuntimeError, ValueError):  # someone's own attribute is now another tensor or array
+        except (KeyError, RuntimeError):  # a setting is gone, or tensors cannot be compared or have no memory
             return False
 
 

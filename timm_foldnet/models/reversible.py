@@ -6,7 +6,10 @@ compounds from layer to layer. So the streams are float32 and every term is a mu
 below LIMIT are then exact, and the rebuilt streams are bit-identical to the ones in the forward pass.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +23,7 @@ from timm_foldnet.models.torch_state import has_global_hooks, holds_stray_tensor
 
 GRID = 2.0**-12
 LIMIT = 2**24 * GRID
+RELEASE_EVERY, RELEASE_BYTES = 2, 2**20  # freed pages go back every so many layers, if activations are this large
 INEXACT = (
     f"reversible checkpointing could not rebuild the activations exactly: a stream passed {LIMIT:.0f}, or a layer "
     "changed between the forward and backward pass. Lower the learning rate, or call set_grad_checkpointing(False)"
@@ -131,6 +135,8 @@ class Tape:
     def _add(self, index: int, out: Tensor, step: float) -> Tensor:
         stream = self.layers[index].stream
         self.streams[stream], checksum = add_rounded(self.streams[stream], out, step)
+        if index % RELEASE_EVERY == 0 and out.is_cpu and out.nbytes >= RELEASE_BYTES:
+            _release_freed_pages()
         return checksum
 
     def _verify(self, index: int, checksum: Tensor) -> None:
@@ -140,6 +146,20 @@ class Tape:
             torch._assert_async(exact, INEXACT)  # no host synchronisation
         elif not exact:
             raise FoldNetError(INEXACT)
+
+
+def _release_freed_pages() -> None:
+    """glibc cannot reuse a freed tensor's place while a small object lives next to it, and the graph's nodes do.
+
+    The process would grow by about a tensor a layer. This returns those pages to the system, and changes no setting.
+    """
+    if (trim := _find_malloc_trim()) is not None:
+        trim(0)
+
+
+@cache
+def _find_malloc_trim() -> Callable[[int], int] | None:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def _refuse(grad: Tensor) -> NoReturn:

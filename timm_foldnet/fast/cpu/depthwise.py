@@ -156,7 +156,7 @@ def steps(k: int) -> Steps:
         image, first_row, start, count = strip_of(work, job.item)
         x, rows = output(work, job.layer - 1, image), min(work.strip_rows, work.height - first_row)
         padded, z, strip = work.padded[job.thread], work.z[job.thread, 0], work.strip[job.thread]
-        for block in range(work.blocks):
+        for block in range((work.channels + LANES - 1) // LANES):  # a block of padding stays zero
             table, packed = work.tables[job.stage, block], work.filters[job.layer % 2, block]
             upcoming = (0 if work.fits_cache else _following(x, block) + start * 4 * LANES // per_word(x),)
             _pad(x[block], work.height, work.width, first_row, rows, k, padded)

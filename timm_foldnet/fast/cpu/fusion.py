@@ -19,19 +19,30 @@ from timm_foldnet.fast.cpu.memory import (
 )
 from timm_foldnet.fast.cpu.simd import LANES, Vector, add_up, inline, transpose, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
-from timm_foldnet.fast.cpu.work import BIAS, EXPECTED, MEAN, SCALE, SHIFT, SUM_G, SUM_GA, Work, load_block, take_total
+from timm_foldnet.fast.cpu.work import (
+    BIAS,
+    EXPECTED,
+    MEAN,
+    SCALE,
+    SHIFT,
+    SUM_G,
+    SUM_GA,
+    Work,
+    input_channels,
+    load_block,
+    take_total,
+)
 
 
 @inline
-def _input_sizes(work: Work, stage: int) -> tuple[int, int]:
-    """The number of input channels, and of their blocks."""
-    return (work.channels, work.blocks) if stage > 0 else (work.patch_values, work.patches.shape[1])
+def _input_blocks(work: Work, stage: int) -> int:
+    return work.blocks if stage > 0 else work.patches.shape[1]
 
 
 @inline
 def _square(work: Work, stage: int, output_block: int, input_block: int) -> Vector:
     """A square of W: one register for each output, one lane for each input."""
-    inputs, o, i = _input_sizes(work, stage)[0], output_block * LANES, input_block * LANES
+    inputs, o, i = input_channels(work, stage), output_block * LANES, input_block * LANES
     return load_square(work.parameters[stage].conv_weight + 4 * (o * inputs + i), inputs, work.channels - o, inputs - i)
 
 
@@ -39,7 +50,7 @@ def _square(work: Work, stage: int, output_block: int, input_block: int) -> Vect
 def pack(work: Work, job: Job) -> None:
     """For one block of outputs: W and b as they are."""
     block, packed = job.item, work.weights[job.layer % 2, job.item]
-    for pair in range(0, _input_sizes(work, job.stage)[1], 2):
+    for pair in range(0, _input_blocks(work, job.stage), 2):
         words = pair_up(_square(work, job.stage, block, pair), _square(work, job.stage, block, pair + 1), packed)
         store(packed, pair * LANES // per_word(packed), transpose(words))
     bias = load_block(work, work.parameters[job.stage].conv_bias, block)
@@ -81,7 +92,7 @@ def weight_gradient(work: Work, job: Job) -> None:
 
     The two sums that the BatchNorm's backward pass needs follow too: sum(g) = grad_b W, and sum(g * a) = sum(G * W).
     """
-    block, inputs = job.item, _input_sizes(work, job.stage)[0]
+    block, inputs = job.item, input_channels(work, job.stage)
     weight, gradients = work.parameters[job.stage].conv_weight, work.gradients[job.stage]
     scale, shift = zeros(1) + 1.0, zeros(1)
     if job.stage > 0:

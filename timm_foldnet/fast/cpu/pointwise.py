@@ -21,7 +21,7 @@ from timm_foldnet.fast.cpu.memory import (
 )
 from timm_foldnet.fast.cpu.simd import LANES, TILE, Vector, dot, inline, view, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
-from timm_foldnet.fast.cpu.work import BIAS, Work, kept, output, strip_of
+from timm_foldnet.fast.cpu.work import BIAS, Work, input_channels, kept, output, strip_of
 
 Array = np.ndarray
 Upcoming = tuple[int, ...]  # addresses to prefetch from, or zeros
@@ -42,6 +42,7 @@ def _copy_operand(planes: Array, start: int, count: int, operand: Array) -> int:
 def _multiply(
     operand: Array,
     groups: int,
+    channels: int,
     count: int,
     weights: Array,
     biases: tuple[Vector, Vector],
@@ -49,7 +50,7 @@ def _multiply(
     upcoming: Upcoming,
     next_weights: tuple[int, int],
 ) -> None:
-    """out[0] and out[1], for the two blocks of outputs that `weights` starts with.
+    """out[0] and out[1], from so many input `channels`, for the two blocks that `weights` starts with.
 
     It prefetches `count` pixels at each `upcoming` address, and at `next_weights[0]` so many registers for each tile.
     """
@@ -57,7 +58,7 @@ def _multiply(
     for pixel in range(0, count, TILE):
         first, second = zeros(TILE) + biases[0], zeros(TILE) + biases[1]
         for group in range(groups):
-            for lane in range(LANES):
+            for lane in range(min(LANES, channels - group * LANES * per_word(operand))):  # the others are padding
                 inputs = broadcast(operand, (pixel * groups + group * TILE) * LANES + lane, LANES, TILE)
                 first = dot(first, inputs, load(first_weights, group * LANES + lane))
                 second = dot(second, inputs, load(second_weights, group * LANES + lane))
@@ -102,10 +103,10 @@ def forward(work: Work, job: Job) -> None:
     weights, word = work.weights[job.layer % 2], start // per_word(a)
     ahead, next_word = _next_strip(work, job.item)
 
-    groups = _copy_operand(inputs, start, count, operand)
+    groups, channels = _copy_operand(inputs, start, count, operand), input_channels(work, job.stage)
     for pair in range(0, work.blocks, 2):
         upcoming = _both(a, pair, word) + _both(inputs, pair + ahead, next_word)
-        _multiply(operand, groups, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, (0, 0))
+        _multiply(operand, groups, channels, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, (0, 0))
         for block in range(pair, pair + 2):
             table, sums, mask = work.tables[job.stage, block], work.sums[job.part, block], work.mask[start:]
             activation.forward(z[block - pair], count, table, mask, a[block, word:], derivative[block, word:], sums, ())
@@ -124,11 +125,11 @@ def infer(work: Work, job: Job) -> None:
     next_weight = work.parameters[min(job.stage + 2, len(work.parameters) - 1)].conv_weight
     share = work.channels**2 // (LANES * work.batch * work.strips * work.blocks // 2)  # in registers
 
-    groups = _copy_operand(inputs, first, count, operand)
+    groups, channels = _copy_operand(inputs, first, count, operand), input_channels(work, job.stage)
     for pair in range(0, work.blocks, 2):
         fetch = next_weight + (job.item * work.blocks + pair) // 2 * share * 4 * LANES, share * TILE // count
         upcoming = (0, 0) if work.fits_cache else _both(skip, pair, word)
-        _multiply(operand, groups, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, fetch)
+        _multiply(operand, groups, channels, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, fetch)
         for block in range(pair, pair + 2):
             table, mask = work.tables[job.stage, block], work.mask[start:]
             if job.layer > 0:
@@ -189,4 +190,6 @@ def input_gradient(work: Work, job: Job) -> None:
     for pair in range(0, len(out), 2):
         upcoming = _both(grad, pair + ahead, next_word) + _both(out, pair + ahead, next_word)
         targets = out[pair, word:], out[pair + 1, word:]
-        _multiply(operand, groups, count, weights[pair:], (zeros(1), zeros(1)), targets, upcoming, (0, 0))
+        _multiply(
+            operand, groups, work.channels, count, weights[pair:], (zeros(1), zeros(1)), targets, upcoming, (0, 0)
+        )

@@ -36,7 +36,7 @@ STEP = np.dtype([("function", np.int64), ("stage", np.int64)])
 JOINED, FAILED, FINISHED, TAKEN = 0, 1, 16, 32
 # A waiting thread spins this often and then sleeps, so that the system can move the thread that it waits for to its
 # core. Yielding would be worse: Linux then gives a whole time slice to any other process.
-SPINS = 4000
+SPINS = 1500
 
 
 class Job(NamedTuple):
@@ -61,7 +61,6 @@ class Queue(NamedTuple):
     phases: np.ndarray  # of PHASE
     steps: np.ndarray  # of STEP
     tasks: int
-    spins: int
 
 
 def make_queue(phases: Sequence[Phase], work: tuple[object, ...]) -> Queue:
@@ -76,7 +75,7 @@ def make_queue(phases: Sequence[Phase], work: tuple[object, ...]) -> Queue:
         rows.append((after, tasks, parts, phase.items, len(steps), len(steps) + len(phase.steps), phase.reverse))
         steps += [(address(function), stage) for function, stage in phase.steps]
         tasks += parts
-    return Queue(np.array(rows, PHASE), np.array(steps, STEP), tasks, SPINS)
+    return Queue(np.array(rows, PHASE), np.array(steps, STEP), tasks)
 
 
 def _address(function: Dispatcher, signature: tuple[types.Type, ...]) -> int:
@@ -92,7 +91,7 @@ def _take_tasks(work: native.Reference, queue: Queue, counters: np.ndarray, thre
         phase, spins = queue.phases[index], 0
         while native.read_count(counters, FINISHED) < phase.after:
             spins += 1
-            if spins < queue.spins:
+            if spins < SPINS:
                 native.pause()
             else:
                 native.sleep()

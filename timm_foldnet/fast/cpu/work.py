@@ -115,6 +115,12 @@ def strip_of(work: Work, item: int) -> tuple[int, int, int, int]:
     return image, row, start, min(work.strip_rows * work.width, len(work.mask) - start)
 
 
+@inline
+def input_channels(work: Work, stage: int) -> int:
+    """Of a pointwise stage."""
+    return work.channels if stage > 0 else work.patch_values
+
+
 @view
 def kept(arrays: np.ndarray, work: Work, stage: int, image: int) -> np.ndarray:
     """One image of a stage's `activations` or `derivatives`: (blocks, words, LANES)."""
