@@ -1,4 +1,4 @@
-"""Every private name of timm and Accelerate that we use. None has a public equivalent; check them on an upgrade."""
+"""Every private name of timm, transformers and Accelerate that we use, for want of a public one. Check on upgrades."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from timm.models._hub import (
     save_config_for_hf,
 )
 from timm.models._input import _filter_model_args as filter_model_args
+from torch import nn
 
 __all__ = [
     "FeatureGetterNet",
@@ -26,11 +27,19 @@ __all__ = [
     "fresh_accelerate_state",
     "hf_split",
     "load_model_config_from_path",
+    "mark_as_loaded",
     "resolve_pretrained_cfg",
     "resolve_pretrained_source",
     "save_config_for_hf",
     "torch_load",
 ]
+
+
+def mark_as_loaded(model: nn.Module) -> None:
+    """transformers' `TimmBackbone` resets the statistics of every BatchNorm that lacks this mark, trained or not."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            vars(module)["_is_hf_initialized"] = True
 
 
 @contextmanager

@@ -106,6 +106,14 @@ def test_a_transformers_backbone_gives_every_hidden_state():
         torch.testing.assert_close(maps, (expected[1], expected[4]))
 
 
+def test_a_pretrained_transformers_backbone_keeps_its_batchnorm_statistics():
+    from transformers import TimmBackbone
+
+    backbone, images = TimmBackbone.from_pretrained(SHIPPED.name).eval(), torch.randn(1, 3, 8, 8)
+    expected = timm.create_model(SHIPPED.name, pretrained=True).eval().forward_features(images)
+    torch.testing.assert_close(backbone(images).feature_maps[-1], expected)
+
+
 def test_the_feature_extractor_scripts():
     model, images = timm.create_model("foldnet3_h8_n6", features_only=True).eval(), torch.randn(1, 3, 8, 8)
     torch.testing.assert_close(torch.jit.script(model)(images), model(images))

@@ -30,7 +30,7 @@ from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.growth import grown_state
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.paper import EXPERIMENTS
-from timm_foldnet.private import resolve_pretrained_cfg
+from timm_foldnet.private import mark_as_loaded, resolve_pretrained_cfg
 
 PAPER_MODELS = sorted({name for experiment in EXPERIMENTS.values() for name in experiment.architectures()})
 
@@ -115,6 +115,8 @@ def _create(
         wiring = skip_sources(kwargs["fold"], depth) if kwargs.get("skips") is None else kwargs["skips"]
         skips = next((m.skips for m in model.modules() if isinstance(m, FoldNet)), wiring)
         model.pretrained_cfg["incoherence"] = wiring_incoherence(tuple(skips))
+        if pretrained:
+            mark_as_loaded(model)
     return model
 
 
