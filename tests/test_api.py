@@ -87,6 +87,8 @@ def test_data_in_memory_gives_what_its_files_give(run, digit_folder, tmp_path, k
     begun = train("foldnet2_h16_n2", data, time_limit=0, output=tmp_path, **QUICK)
     with pytest.raises(FoldNetError, match="Pass the same data again"):
         train(resume=begun.folder)
+    with pytest.raises(FoldNetError, match="was given from Python"):
+        train(config=begun.folder / "args.yaml")
     assert train(resume=begun.folder, data=data).scores.top1 > 90
 
 
@@ -155,6 +157,13 @@ def test_files_and_images_get_the_same_answers_in_order(run, digit_folder, tmp_p
     threshold = float(np.median([answer.probability for answer in answers]))
     labels = [answer.label for answer in predict(run.folder, files, threshold=threshold)]
     assert labels == [answer.label if answer.probability >= threshold else "unsure" for answer in answers]
+
+
+def test_an_image_that_cannot_be_loaded_is_named_and_the_others_are_answered(run, digit_folder):
+    with Image.open(digit_folder / "val/two/22.png") as closed:
+        pass
+    answers = predict(run.folder, [closed, Image.open(digit_folder / "val/two/22.png")])
+    assert [answer.label for answer in answers] == ["unreadable", "two"] and "closed" in answers[0].error
 
 
 def process_settings():

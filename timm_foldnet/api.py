@@ -57,7 +57,7 @@ def _as_a_library_call() -> Iterator[None]:
         raise
 
 
-def run_training(options: TrainOptions) -> Result | Sweep:
+def run_training(options: TrainOptions, elapsed: float = 0.0) -> Result | Sweep:
     """`train` and its command."""
     options = options.with_config()
     if options.lr_range_test:
@@ -66,7 +66,7 @@ def run_training(options: TrainOptions) -> Result | Sweep:
         from timm_foldnet.zoo import remote
 
         remote.check_access(options.push_to_hub)  # before the training, not after it
-    result = run.train(options)
+    result = run.train(options, elapsed=elapsed)
     if options.push_to_hub and result.finished and launcher.is_first_process():
         with silenced(bool(options.quiet)):
             say(remote.push(result.folder, options.push_to_hub, bool(options.private)))

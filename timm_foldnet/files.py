@@ -35,10 +35,12 @@ def check_target(path: Path, suffixes: Collection[str]) -> None:
 
 def check_free(folder: Path, marker: str | None = None) -> None:
     """Refuse an output folder that holds other work. The file `marker` shows that what it holds is of this kind."""
+    if folder.is_file():
+        raise FoldNetError(f"{folder} is a file. Give the path of a folder")
     if marker and (folder / marker).exists():
         return
     if folder.exists() and (found := [path.name for path in folder.iterdir() if not path.name.startswith(".")]):
-        raise FoldNetError(f"{folder} holds other files, such as {min(found)}. Choose another --output")
+        raise FoldNetError(f"{folder} holds other files, such as {min(found)}. Choose another folder")
 
 
 @contextmanager

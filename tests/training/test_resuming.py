@@ -52,6 +52,7 @@ def test_a_runs_args_repeat_it_and_flags_outrank_them(cli, digit_folder, tmp_pat
     assert cli(*config, tmp_path / "b")[0] == 0 and same_weights(tmp_path / "a", tmp_path / "b")
     assert "Finished" in cli(*config, tmp_path / "a")[1]
     assert "1-epoch schedule" in cli(*config, tmp_path / "c", "--epochs", 1)[2]
+    assert "100-epoch schedule" in cli(*config, tmp_path / "d", "--recipe", "paper", "--time-limit", 0)[2]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from support import TINY, digit_images
+from torch.utils.data import Subset
+from torchvision.datasets import ImageFolder
 
 from timm_foldnet import FoldNetError, evaluate, export, predict, train
 from timm_foldnet.data import identity
@@ -152,3 +154,24 @@ def test_a_class_that_shows_at_the_ends_of_a_wide_image_is_learnt(tmp_path, stre
     run = train(**QUICK, data=data, img_size=16, epochs=6, stream=stream, workers=0, output=tmp_path / "run")
     config = json.loads((run.folder / "config.json").read_bytes())["pretrained_cfg"]
     assert run.scores.top1 > 95 and run.settings.recipe.crop_scale < 1 and config["crop_mode"] == "squash"
+
+
+def test_run_folders_inside_the_data_are_no_classes(photos, monkeypatch):
+    monkeypatch.chdir(photos)
+    first = train(**QUICK, data=".", epochs=1)
+    assert train(**QUICK | {"batch_size": 50}, data=".", epochs=3, time_limit=0, output="model").history
+    assert train(resume="model").model.pretrained_cfg["label_names"] == ["one", "two", "zero"]
+    assert evaluate(first.folder, ".") == first.scores
+
+
+def test_the_files_of_a_torch_dataset_are_the_same_images(photos, tmp_path):
+    run, files = train(**QUICK, data=photos, epochs=1, output=tmp_path / "run"), ImageFolder(photos)
+    assert (
+        evaluate(run.folder, Subset(files, range(30, 60)) + Subset(files, range(30))).per_class == run.scores.per_class
+    )
+
+
+def test_a_later_run_holds_out_what_a_stratified_one_did(photos, tmp_path):
+    first = train(**QUICK, data=photos, epochs=1, holdout=0.3, stratified_holdout=True, output=tmp_path / "first")
+    second = train(first.folder, photos, epochs=1, output=tmp_path / "second")
+    assert (second.scores.samples, second.scores.repeated) == (18, 0)

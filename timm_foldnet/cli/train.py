@@ -8,6 +8,7 @@ examples:
 """
 
 import argparse
+import time
 
 from timm_foldnet.api import run_training
 from timm_foldnet.cli import arguments
@@ -16,13 +17,16 @@ from timm_foldnet.runtime.launcher import is_first_process
 from timm_foldnet.training.options import TrainOptions
 from timm_foldnet.training.range_test import Sweep
 
+MOST_LOADING_SECONDS = 10.0  # for the imports. A process that is older has done other work
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_options(parser, TrainOptions)
 
 
 def run(args: argparse.Namespace) -> None:
-    result = run_training(arguments.options_from(args, TrainOptions))
+    loading = min(time.process_time(), MOST_LOADING_SECONDS)
+    result = run_training(arguments.options_from(args, TrainOptions), elapsed=loading)
     if not is_first_process():
         return
     if isinstance(result, Sweep):

@@ -2,26 +2,40 @@
 
 import hashlib
 import sys
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.datasets import DatasetFolder
 from torchvision.transforms.functional import to_pil_image
 
 from timm_foldnet.data.dataset import Dataset, Split, indices, ordered, split_name
-from timm_foldnet.data.images import to_rgb
+from timm_foldnet.data.images import UnreadableImage, to_rgb
+from timm_foldnet.data.known import with_known_facts
 from timm_foldnet.data.sources import open_dataset
-from timm_foldnet.errors import FoldNetError
+from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.options import DataOptions
 
 if TYPE_CHECKING:
     import datasets
 
-Data: TypeAlias = "str | Path | datasets.Dataset | torch.utils.data.Dataset[Any] | Mapping[str, Any] | Dataset"
+Data: TypeAlias = (
+    "str | Path | datasets.Dataset | torch.utils.data.Dataset[Any] | Sequence[Any] | Mapping[str, Any] | Dataset"
+)
+
+
+@runtime_checkable
+class Pairs(Protocol):
+    """A torch dataset, or a list, of (image, label)."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 def as_dataset(data: object, options: DataOptions, default_classes: Sequence[str] = ()) -> Dataset:
@@ -40,10 +54,14 @@ def as_dataset(data: object, options: DataOptions, default_classes: Sequence[str
     return _from_torch(parts, default_classes)
 
 
-def as_picture(image: object) -> Image.Image:
+def as_picture(image: object, name: str) -> Image.Image:
     """An upright RGB image from a PIL image, a (channel, height, width) tensor or a (height, width, channel) array."""
     if isinstance(image, Image.Image):
-        return to_rgb(image)
+        try:
+            return to_rgb(image)
+        except (OSError, ValueError, AssertionError, AttributeError) as error:  # it is loaded only now
+            cause = brief(error) if isinstance(error, OSError) else "its file was closed before it was loaded"
+            raise UnreadableImage(name, cause) from error
     if not isinstance(image, torch.Tensor | np.ndarray):
         raise FoldNetError(f"expected a PIL image, a tensor or an array, got {type(image).__name__}")
     if not str(image.dtype).endswith("uint8"):
@@ -64,53 +82,69 @@ def as_picture(image: object) -> Image.Image:
 
 @dataclass(frozen=True)
 class _Items:
-    items: Any  # has __len__ and __getitem__
+    items: Pairs
 
     def image(self, index: int, at_least: tuple[int, int] | None = None) -> Image.Image:
-        return as_picture(self.items[index][0])
+        return as_picture(self.items[index][0], f"in item {index}")
+
+    def file(self, index: int) -> str | None:
+        """The item's path, if it comes from a dataset of files such as torchvision's ImageFolder."""
+        source, index = _origin(self.items, index)
+        return str(source.samples[index][0]) if isinstance(source, DatasetFolder) else None
+
+    def encoded(self, index: int) -> bytes:
+        """With its file's bytes, an image is the same one that the folder's path would give."""
+        file = self.file(index)
+        return Path(file).read_bytes() if file else self.image(index).tobytes()
+
+    def name(self, index: int) -> str:
+        return self.file(index) or f"item {index}"
+
+
+def _origin(items: Pairs, index: int) -> tuple[Pairs, int]:
+    """The dataset and the index that an item comes from, through any subsets and concatenations."""
+    if isinstance(items, torch.utils.data.Subset):
+        return _origin(cast(Pairs, items.dataset), int(items.indices[index]))
+    if isinstance(items, torch.utils.data.ConcatDataset):
+        part = bisect_right(items.cumulative_sizes, index)
+        return _origin(cast(Pairs, items.datasets[part]), index - (items.cumulative_sizes[part - 1] if part else 0))
+    return items, index
 
 
 def _from_torch(parts: Mapping[str, Any], default_classes: Sequence[str]) -> Dataset:
-    listed = {}
+    listed, declared = {}, list[str]()
     for name, items in parts.items():
         if not split_name(name):
             raise FoldNetError(f"{name!r} is no split. Name the datasets train, val and test")
-        listed[str(split_name(name))] = (items, *_list(items, default_classes))
-    declared = [name for items in parts.values() for name in _class_names(items)]
+        listed[str(split_name(name))] = (_Items(items), *_list(items, default_classes))
+        declared += map(str, getattr(_origin(items, 0)[0], "classes", ()))
     found = ordered(name for _, names, _ in listed.values() for name in names)
     classes = list(dict.fromkeys([*declared, *found]))
     splits = {
-        split: Split(indices(names, classes), _Items(items).image, fingerprint)
-        for split, (items, names, fingerprint) in listed.items()
+        split: Split(indices(names, classes), images.image, fingerprint, encoded=images.encoded, names=images.name)
+        for split, (images, names, fingerprint) in listed.items()
     }
-    return Dataset(type(next(iter(parts.values()))).__name__, classes, splits)
+    return with_known_facts(Dataset(type(next(iter(parts.values()))).__name__, classes, splits))
 
 
-def _class_names(items: Any) -> list[str]:
-    while isinstance(items, torch.utils.data.Subset):
-        items = items.dataset
-    return [str(name) for name in getattr(items, "classes", ())]
-
-
-def _list(items: Any, default_classes: Sequence[str]) -> tuple[list[str], str]:
+def _list(items: Pairs, default_classes: Sequence[str]) -> tuple[list[str], str]:
     """Each item's class, and a digest of all the pictures. Only their content can tell whether they have changed."""
-    is_stream = isinstance(items, torch.utils.data.IterableDataset)
-    if is_stream or not (hasattr(items, "__getitem__") and hasattr(items, "__len__") and len(items)):
+    if isinstance(items, torch.utils.data.IterableDataset) or not (isinstance(items, Pairs) and len(items)):
         raise FoldNetError(
             f"cannot use this {type(items).__name__} as data. Give a path, a Hub id, a datasets.Dataset, "
             "or a torch dataset of (image, label) pairs that has a length"
         )
-    classes, names, digest = _class_names(items) or default_classes, [], hashlib.sha256()
+    names, digest = [], hashlib.sha256()
     for index in range(len(items)):
         item = items[index]
         if not (isinstance(item, tuple | list) and len(item) >= 2):
             raise FoldNetError(f"item {index} of the dataset is no (image, label) pair")
-        picture, label = as_picture(item[0]), np.asarray(item[1])
+        picture, label = as_picture(item[0], f"in item {index}"), np.asarray(item[1])
         if label.size != 1 or label.dtype.kind not in "iuUb":
             raise FoldNetError(f"item {index} has the label {item[1]!r}. Give one class number or name for each image")
-        value = label.item()
-        names.append(classes[value] if isinstance(value, int) and 0 <= value < len(classes) else str(value))
-        digest.update(repr(picture.size).encode() + picture.tobytes())
-        if index < 8 and as_picture(items[index][0]) != picture:
+        value, classes = label.item(), getattr(_origin(items, index)[0], "classes", default_classes)
+        names.append(str(classes[value] if isinstance(value, int) and 0 <= value < len(classes) else value))
+        digest.update(repr((picture.size, _Items(items).file(index))).encode() + picture.tobytes())
+        if index < 8 and _Items(items).image(index) != picture:
             raise FoldNetError("the dataset's transform is random. Leave it out: the recipe has its own augmentation")
     return names, digest.hexdigest()

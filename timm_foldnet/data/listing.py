@@ -16,6 +16,7 @@ from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.progress import say
 
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "#recycle", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_OUTPUT_MARKERS = ("run.json", "config.json"), ("study.json", "results")
 Visited = dict[tuple[int, int], str]  # the path by which each folder was reached, by its device and inode
 
 
@@ -24,9 +25,15 @@ def is_clutter(name: str) -> bool:
     return name.startswith((".", "~$")) or name in _CLUTTER
 
 
+def is_our_output(folder: Path) -> bool:
+    """Whether a folder is that of a run or a study. Its plots are no training images, also where it lies among them."""
+    return any(all((folder / name).exists() for name in names) for names in _OUTPUT_MARKERS)
+
+
 def subfolders(folder: Path) -> list[Path]:
     with os.scandir(folder) as entries:
-        return sorted(Path(entry) for entry in entries if entry.is_dir() and not is_clutter(entry.name))
+        found = [Path(entry) for entry in entries if entry.is_dir() and not is_clutter(entry.name)]
+    return sorted(child for child in found if not is_our_output(child))
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -78,7 +85,7 @@ def image_files(folder: Path, visited: Visited | None = None, unsupported: list[
             folders.clear()
             continue
         seen[status.st_dev, status.st_ino] = parent
-        folders[:] = sorted(name for name in folders if not is_clutter(name))
+        folders[:] = sorted(name for name in folders if not (is_clutter(name) or is_our_output(Path(parent, name))))
         for name in folders:
             link = Path(parent, name)
             if link.is_symlink() and Path(parent).resolve().is_relative_to(link.resolve()):

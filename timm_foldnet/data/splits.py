@@ -65,14 +65,19 @@ class _Rows:
 
 
 def held_out_by_content(
-    ids: np.ndarray, labels: np.ndarray, share: float, learnt: np.ndarray = NO_IMAGES
+    ids: np.ndarray,
+    labels: np.ndarray,
+    share: float,
+    learnt: np.ndarray = NO_IMAGES,
+    held_before: np.ndarray = NO_IMAGES,
 ) -> np.ndarray:
     """A mask of the images to hold out. Each image's own hash decides, so no other file that comes or goes matters.
 
-    There are three exceptions. Images that the starting model has `learnt` stay in training, if any others exist.
-    A class keeps at least one training image. And if no hash is low enough, the lowest is held out.
+    Images keep the side that they had for the starting model: it `learnt` some, and others were `held_before`. A class
+    keeps at least one training image. And if no hash is low enough, the lowest is held out.
     """
     position = ids.astype(np.uint64) / 2.0**64  # uniform from 0 to 1
+    position[np.isin(ids, held_before)] *= share
     if not (seen := np.isin(ids, learnt)).all():
         position[seen] = np.inf
     highest = np.zeros(labels.max() + 1)

@@ -5,6 +5,9 @@ And every two classes differ in something that a mirror leaves alone, so that no
 too subtle for the first test. Both are kernel two-sample tests on colours and edge directions.
 """
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,15 +20,16 @@ SIDE = 32  # of the pictures that are compared
 FEWEST, MOST = 10, 200  # images of each class
 MOST_IN_ALL = 4000
 DIRECTIONS = 8
+SIDES = re.compile(r"(?<![a-z])(left|right|east|west)|clockwise", re.IGNORECASE)
 LEANING, DISTINCT = 6.0, 4.0  # standard errors from which a class leans, and two classes differ
 
 
-def can_mirror(loader: Loader) -> bool:
-    """From a sample of the loader's images. False too if the classes are too small or too many to tell."""
+def can_mirror(loader: Loader, names: Sequence[str] = ()) -> bool:
+    """From a sample of the loader's images. False too if the classes are too small or many, or `names` name a side."""
     labels = loader.subset.labels
     classes, counts = np.unique(labels, return_counts=True)
     each = min(MOST, MOST_IN_ALL // len(classes))
-    if min(each, counts.min()) >= FEWEST:
+    if min(each, counts.min()) >= FEWEST and not any(map(SIDES.search, names)):
         order = np.random.default_rng(0).permutation(len(labels))
         chosen = np.concatenate([order[labels[order] == label][:each] for label in classes])
         parts = np.array_split(loader.subset.rows[chosen], len(chosen) // 64 + 1)

@@ -1,6 +1,6 @@
 """Scoring a trained model on a dataset, on images that it has not learnt where that can be told."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +40,7 @@ from timm_foldnet.progress import say
 from timm_foldnet.runtime.context import Runtime, open_runtime
 
 REPORT = "index.html"
+ALL = "all"  # what is scored in data that has no splits
 
 
 @dataclass(frozen=True)
@@ -128,18 +129,20 @@ def default_split(dataset: Dataset) -> str:
 
 def _choose_images(dataset: Dataset, split: str | None, learnt: np.ndarray | None) -> Subset:
     """`learnt` has the ids of the model's training images, if they are known."""
-    if split != HELD_OUT and (split or default_split(dataset) != "train"):
-        return Subset.whole(dataset, (split_name(split) or split) if split else default_split(dataset))
-    images = Subset.whole(dataset, "train")
-    if learnt is None:
-        if split:
-            raise FoldNetError("only a run folder knows its held-out images, and only for its own data. Choose a split")
-        say("note    scoring all images. If the model was trained on some of them, the score is too high")
-        return images
-    unseen = ~np.isin(images.ids, learnt)
-    if split and not unseen.any():
+    name = split_name(split) or split if split else default_split(dataset)
+    if name not in (HELD_OUT, ALL) and (split or name != "train"):
+        return Subset.whole(dataset, name)
+    images = replace(Subset.whole(dataset, "train"), name=ALL)
+    unseen = np.ones(len(images), bool) if learnt is None else ~np.isin(images.ids, learnt)
+    if name == HELD_OUT and learnt is None:
+        raise FoldNetError("only a run folder knows its held-out images, and only for its own data. Choose a split")
+    if name == HELD_OUT and not unseen.any():
         raise FoldNetError(f"the run trained on all {len(images):,} training images, and held none out. Choose a split")
-    if unseen.all() or not unseen.any():
+    if name == ALL or not unseen.any():
+        return images
+    if unseen.all():
+        doubt = "some of them" if learnt is None else "other versions of them, resized or saved again"
+        say(f"note    scoring all images. If the model was trained on {doubt}, the score is too high")
         return images
     say(f"note    scoring the {unseen.sum():,} held-out images; the run trained on the other {(~unseen).sum():,}")
     return images.where(unseen, HELD_OUT)

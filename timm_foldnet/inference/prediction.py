@@ -96,7 +96,9 @@ class _Decoder:
             try:
                 is_file = isinstance(image, str)
                 pixels[row] = (
-                    self.preprocessing.read(name, name) if is_file else self.preprocessing.pixels(as_picture(image))
+                    self.preprocessing.read(name, name)
+                    if is_file
+                    else self.preprocessing.pixels(as_picture(image, name))
                 )
             except UnreadableImage as error:
                 errors[row] = str(error)

@@ -1,7 +1,7 @@
 """The files of a run folder. Settings are written once, and all that changes is written from the checkpoint."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from timm_foldnet.data.dataset import Dataset
-from timm_foldnet.data.splits import Subset
+from timm_foldnet.data.splits import NO_IMAGES, Subset
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
 from timm_foldnet.models.weights import WEIGHTS
@@ -28,6 +28,7 @@ class ImageRecord:
 
     held_out: np.ndarray  # a mask over them
     learnt: np.ndarray  # the ids of those that it trained on, and of those that its starting model had
+    held_out_ids: np.ndarray = field(default_factory=lambda: NO_IMAGES)  # for a later run on data that has changed
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,7 @@ class RunFolder:
         run = {"format_version": FORMAT_VERSION, **settings}
         if not self.is_run:
             write_json(self.path / RUN, run)
-        tensors = {"held_out": images.held_out, "learnt": images.learnt}
-        write_bytes(self.path / IMAGES, save(tensors, {"format_version": str(FORMAT_VERSION)}))
+        write_bytes(self.path / IMAGES, save(vars(images), {"format_version": str(FORMAT_VERSION)}))
         write_json(self.path / RUN, run)
 
     def read_images(self, dataset: Dataset) -> ImageRecord | None:
@@ -72,7 +72,10 @@ class RunFolder:
                 raise FoldNetError(f"{self.path / IMAGES} is damaged ({brief(error)}). Restore a copy") from error
         run = self.read_settings() if self.is_run else {}
         held_out = format1.held_out_mask(run, dataset) if "format1_data" in run else None
-        return None if held_out is None else ImageRecord(held_out, Subset.whole(dataset, "train").ids[~held_out])
+        if held_out is None:
+            return None
+        ids = Subset.whole(dataset, "train").ids
+        return ImageRecord(held_out, ids[~held_out], ids[held_out])
 
     def read_history(self) -> History:
         path = self.path / METRICS

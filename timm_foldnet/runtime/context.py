@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import random
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -98,6 +99,7 @@ def open_runtime(
     precision = _automatic_precision() if amp_dtype == "auto" else amp_dtype
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(random.setstate, random.getstate())
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         stack.enter_context(patch_environment(**launcher.missing_environment()))
         stack.enter_context(fresh_accelerate_state())

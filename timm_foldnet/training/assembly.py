@@ -182,7 +182,7 @@ def _find_folder(options: TrainOptions, dataset: Dataset) -> tuple[RunFolder, tu
         return folder, _same_run(folder, options, dataset) if folder.has_work else None
     start = StartingPoint.of(options)
     parts = Path(start.name.rpartition(":")[2]).name, Path(dataset.name).name, resolution.recipe_name(options, start)
-    name = re.sub(r"[^\w.-]+", "_", "-".join(parts))
+    name = re.sub(r"[^\w.-]+", "_", "-".join(parts)).strip("_")
     for number in count(1):
         try:
             return _find_folder(
@@ -215,8 +215,9 @@ def _same_run(folder: RunFolder, options: TrainOptions, dataset: Dataset) -> tup
     if not changes and (record is None or settings.data_digest not in (None, content_digest(dataset))):
         changes = ["its images, labels or classes differ"]
     if changes or record is None:
+        advice = "Resume it with its own data and flags" if options.resume else "To continue that one, use --resume"
         raise DifferentRun(
-            f"{folder.path} holds a different run ({'; '.join(changes[:3])}). "
-            "To start a new one, choose another --output; to continue that one, use --resume"
+            f"{folder.path} holds a different run ({'; '.join(changes[:3])}). {advice}; "
+            "to start a new one, choose another --output"
         )
     return settings, record

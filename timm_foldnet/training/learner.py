@@ -20,7 +20,7 @@ from timm_foldnet.models.recompute import PreservedBuffers
 from timm_foldnet.run_folder.checkpoint import State
 from timm_foldnet.runtime.context import Runtime
 from timm_foldnet.training.batches import Batch
-from timm_foldnet.training.optimizers import create_optimizer
+from timm_foldnet.training.optimizers import create_optimizer, one_thread_if_small
 from timm_foldnet.training.recipes import Recipe
 from timm_foldnet.training.task import Classification
 from timm_foldnet.training.workarounds import guard_small_convolutions
@@ -82,7 +82,8 @@ class Learner:
                 sums += self.replay(self._forward_backward, *inputs) if self.replay else self._forward_backward(*inputs)
         if recipe.clip_grad:
             accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip_grad)
-        self.optimizer.step()
+        with one_thread_if_small(self.model.parameters()) if recipe.opt == "adamw" else nullcontext():
+            self.optimizer.step()
         self.optimizer.zero_grad()
         if self.average:
             self.average.update(self.model, step + 1)

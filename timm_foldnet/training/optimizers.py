@@ -1,7 +1,8 @@
 """Building the optimizer. Each parameter group keeps its `peak_lr`, which the schedule scales."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +16,21 @@ from timm_foldnet.models.interface import head_modules
 from timm_foldnet.training.recipes import Recipe
 
 _QUINTIC = [(3.4445, -4.7750, 2.0315)]  # the coefficients of Muon's authors
+SMALL_PARAMETER = 2**17  # numbers
+
+
+@contextmanager
+def one_thread_if_small(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Fused AdamW makes the threads meet for each parameter. Beside a busy process, that outlasts the work."""
+    threads = torch.get_num_threads()
+    small = threads > 1 and all(p.is_cpu and p.numel() < SMALL_PARAMETER for p in parameters)
+    if small:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if small:
+            torch.set_num_threads(threads)
 
 
 class StackedMuon(torch.optim.Optimizer):
@@ -52,7 +68,8 @@ class StackedMuon(torch.optim.Optimizer):
     def _adamw(self, group: dict[str, Any], parameters: list[Tensor], grads: list[Tensor]) -> None:
         means, squares, steps = (self._buffers(name, parameters) for name in ("mean", "square", "step"))
         settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "beta1": 0.9, "beta2": 0.99, "eps": 1e-8}
-        adamw(parameters, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings)
+        with one_thread_if_small(parameters):
+            adamw(parameters, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **settings)
 
 
 def _channel_mixers(model: nn.Module) -> set[Tensor]:

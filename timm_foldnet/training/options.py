@@ -113,8 +113,14 @@ class TrainOptions(ExecutionOptions, Recipe, DataOptions, RunOptions, _Positiona
         settings = dict(zip(names, content.values(), strict=True))
         if self.budget is not None or self.epochs is not None:  # either replaces the file's length of training
             settings |= {"budget": None, "epochs": None}
+        recipe_names = Recipe.__dataclass_fields__.keys()
+        if self.recipe not in (None, settings.get("recipe")) and settings.keys() >= recipe_names:
+            settings |= dict.fromkeys(recipe_names)  # a run's own file writes its whole recipe out
         try:
             self.check_names(settings)
+            for name in ("model", "data"):
+                if getattr(self, name) is None and str(settings.get(name)).startswith("<"):
+                    raise FoldNetError(f"the {name} {settings[name]} was given from Python. Give it again")
             return replace(self.with_defaults(settings), config=None)
         except FoldNetError as error:
             raise FoldNetError(f"in {self.config}, {error}") from None

@@ -10,6 +10,7 @@ from timm_foldnet.data.dataset import Dataset, naming_all_unreadable
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.data.splits import NO_IMAGES, Subset, held_out_by_class, held_out_by_content
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.progress import say
 from timm_foldnet.run_folder.folder import ImageRecord
 from timm_foldnet.training.data import CROP_MARGIN
 from timm_foldnet.training.options import TrainOptions
@@ -42,21 +43,23 @@ def choose_held_out(options: TrainOptions, recipe: Recipe, dataset: Dataset, sta
     if len(np.unique(images.labels)) < 2:
         raise FoldNetError(f"{dataset.name} has training images of one class only. Give one folder for each class")
     earlier = start.run.read_images(dataset) if start.run else None
-    learnt = earlier.learnt if earlier else NO_IMAGES
+    learnt, held_before = (earlier.learnt, earlier.held_out_ids) if earlier else (NO_IMAGES, NO_IMAGES)
     needed = options.holdout or (HOLDOUT if recipe.patience or not dataset.scored_on else 0)
     tunes = (recipe.calibrate or recipe.fit_head) and dataset.scored_on == "test" and not start.was_trained_on(dataset)
     share = needed or (min(HOLDOUT, MOST_TUNING_IMAGES / len(images)) if tunes else 0)
     if not share or (not needed and np.isin(images.ids, learnt).all()):
         held_out = np.zeros(len(images), bool)
-    elif options.stratified_holdout:
+    elif options.stratified_holdout and not len(learnt):
         held_out = held_out_by_class(images.labels, share)
     else:
-        held_out = held_out_by_content(images.ids, images.labels, share, learnt)
+        held_out = held_out_by_content(images.ids, images.labels, share, learnt, held_before)
     if needed and not held_out.any():
         raise FoldNetError(
             f"{dataset.name} has one distinct image a class, and none to hold out. Add images or a val split"
         )
-    return ImageRecord(held_out, np.union1d(learnt, images.ids[~held_out]))
+    if start.run and not earlier and held_out.any() and start.knows(dataset.classes):
+        say(f"note    {start.run.path} does not tell which images it learnt, so the held-out score may be too high")
+    return ImageRecord(held_out, np.union1d(learnt, images.ids[~held_out]), images.ids[held_out])
 
 
 @dataclass(frozen=True)
@@ -161,4 +164,4 @@ def choose_flip(name: str, options: TrainOptions, recipe: Recipe, dataset: Datas
         return recipe.flip
     if dataset.mirror is not None or name == "paper":
         return "none" if dataset.mirror is False else recipe.flip
-    return recipe.flip if symmetry.can_mirror(loader) else "none"
+    return recipe.flip if symmetry.can_mirror(loader, dataset.classes) else "none"

@@ -23,11 +23,12 @@ def open_trainer(options: TrainOptions, dataset: Dataset | None = None, fresh: b
         yield assemble(options, runtime, dataset, fresh)
 
 
-def train(options: TrainOptions, dataset: Dataset | None = None) -> Result:
+def train(options: TrainOptions, dataset: Dataset | None = None, elapsed: float = 0.0) -> Result:
+    """`elapsed` is the seconds of the budget that a command has spent on starting."""
     started = time.monotonic()
     with open_trainer(options, dataset) as trainer:
         if options.budget is not None and not trainer.resumes:
-            trainer.fit_schedule(started + float(options.budget))
+            trainer.fit_schedule(started + float(options.budget) - elapsed)
         return trainer.fit(None if options.time_limit is None else started + float(options.time_limit))
 
 

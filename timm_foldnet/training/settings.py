@@ -59,11 +59,11 @@ class Settings:
         return cls(**parts)
 
     def as_options(self) -> dict[str, Any]:
-        """The options that repeat this run, whatever the defaults then are."""
+        """The options that repeat this run, whatever the defaults then are. A Python object is named in <>."""
         _, height, width = self.preprocessing.input_size
         options = {
             "model": self.model.removeprefix("local-dir:"),
-            "data": self.source,
+            "data": self.source or f"<{self.dataset}>",
             "pretrained": self.pretrained,
             "recipe": self.recipe_name,
             "img_size": height if height == width else None,

@@ -34,7 +34,7 @@ def model_name(model: ModelSource) -> str:
         digest = hashlib.sha256()
         for value in model.state_dict().values():
             digest.update(value.cpu().double().numpy().tobytes())
-        return f"{type(model).__name__}-{digest.hexdigest()[:8]}"
+        return f"<{type(model).__name__} {digest.hexdigest()[:8]}>"
     place = Path(str(model).removeprefix("local-dir:")).expanduser()
     is_folder = (place / storage.CONFIG).is_file() or (place.name != model and not str(model).startswith("hf-hub:"))
     return f"local-dir:{place.resolve()}" if is_folder else str(model)
