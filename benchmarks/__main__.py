@@ -14,6 +14,7 @@ NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"transfer", "scaling
 def main() -> None:
     parts: dict[str, Callable[[], Any]] = {
         "training": steps.training,
+        "allocator": steps.training_with_kept_memory,
         "inference": inference.against_runtimes,
         "export": inference.fused_export,
         "contention": steps.contention,

@@ -1,6 +1,7 @@
 """What the benchmarks share: interleaved timing, a description of the machine, and where results go."""
 
 import json
+import multiprocessing
 import os
 import platform
 import statistics
@@ -8,11 +9,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 MODEL = "foldnet2_h64_n16"  # for whole commands
 SETTLE_SECONDS = 0.05  # for the threads of the contender before to stop spinning
+T = TypeVar("T")
 Work = Callable[[], Any]
 
 
@@ -42,6 +45,12 @@ def threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    # A child of the fork server starts small. On Linux a spawned one would inherit this process's peak memory.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def timed(command: list[Any], **env: str) -> float:

@@ -1,16 +1,14 @@
 """The peak memory of a process that trains, with and without `set_grad_checkpointing()`, and the cost in time."""
 
-import multiprocessing
 import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import psutil
 import torch
 
-from benchmarks.harness import Work, race, ratio, seconds
+from benchmarks.harness import Work, in_new_process, race, ratio, seconds
 from benchmarks.steps import Case, precisions
 from timm_foldnet import FoldNet, optimize
 
@@ -45,12 +43,6 @@ def _resident_mib(case: Case, path: str, precision: str, checkpointing: bool) ->
     return {"before": before / 2**20, "peak": peak / 2**20}
 
 
-def resident_mib(case: Case, path: str, precision: str, checkpointing: bool) -> dict[str, float]:
-    # A child of the fork server starts small. On Linux a spawned one would inherit this process's peak.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-        return pool.submit(_resident_mib, case, path, precision, checkpointing).result()
-
-
 def settings() -> list[tuple[str, str]]:
     return [*(("fast", precision) for precision in precisions()), ("plain", "fp32")]
 
@@ -59,7 +51,9 @@ def peaks() -> list[dict[str, Any]]:
     cases = [(CASE, *setting) for setting in settings()] + [(replace(CASE, depth=16), "fast", "fp32")]
     rows = []
     for case, path, precision in cases:
-        mib = {name: resident_mib(case, path, precision, name == "with") for name in ("with", "without")}
+        mib = {
+            name: in_new_process(_resident_mib, case, path, precision, name == "with") for name in ("with", "without")
+        }
         rows.append({"case": str(case), "path": path, "precision": precision, "mib": mib})
         print(rows[-1], flush=True)
     return rows

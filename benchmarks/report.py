@@ -147,6 +147,7 @@ def _summary() -> str:
     peers = "against the faster of OpenVINO and ONNX Runtime"
     lines: list[tuple[str, str, Callable[[Any], str]]] = [
         ("CPU training step, against timm's ConvMixer at its best", "training", _speedups),
+        ("the same when the allocator keeps freed memory", "allocator", _speedups),
         (f"CPU inference up to h256 at batch 64, {peers}", "inference", inference({64})),
         ("the same at batch 1", "inference", inference({1})),
         ("the same for `foldnet3_h640_n60` at batch 1", "inference", inference({1}, flagship=True)),
@@ -173,6 +174,7 @@ def _summary() -> str:
 def tables() -> dict[str, str]:
     makers: dict[str, Any] = {
         "training": lambda rows: _steps(rows, "fp32 ours"),
+        "allocator": lambda rows: _steps(rows, "fp32 ours"),
         "gpu": lambda rows: _steps(rows, "bf16 ours", "bf16 channels-last"),
         "inference": lambda rows: f"{_inference(rows)}\n\n{_products(rows)}",
         "export": lambda rows: table(

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from timm.models import ConvMixer
 
-from benchmarks.harness import Work, milliseconds, race, ratio, seconds, threads
+from benchmarks.harness import Work, in_new_process, milliseconds, race, ratio, seconds, threads
 from timm_foldnet import FoldNet, optimize
 from timm_foldnet.fast.replay import Replay
+from timm_foldnet.runtime.allocator import keep_freed_memory
 from timm_foldnet.runtime.machine import has_fast_bf16
 
 
@@ -123,6 +124,16 @@ def training(cases: tuple[Case, ...] = TRAINING, device: str = "cpu") -> list[di
         peers = *LAYOUTS, f"{LAYOUTS[-1]} graphed"
         return [compare(case, steps(case, " ours graphed", " ours"), steps(case, *peers), {}) for case in cases]
     return [compare(case, steps(case, " ours"), steps(case, *LAYOUTS), {}) for case in cases]
+
+
+def _training_with_kept_memory() -> list[dict[str, Any]]:
+    keep_freed_memory()
+    return training(TRAINING[:3])
+
+
+def training_with_kept_memory() -> list[dict[str, Any]]:
+    """With our commands' setting of the allocator, which helps the peer. It cannot be undone, hence the process."""
+    return in_new_process(_training_with_kept_memory)
 
 
 def contention(case: Case = TRAINING[0]) -> list[dict[str, Any]]:
