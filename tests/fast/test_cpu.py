@@ -78,7 +78,10 @@ def test_other_sizes_of_filter_match(kernel, bf16):
 @pytest.mark.parametrize("bf16", [False, True])
 def test_maps_smaller_than_the_filter_match(shape, bf16):
     torch.manual_seed(0)
-    assert_as_accurate(unsettle(FoldNet(2, 20, 2, num_classes=5)), torch.randn(shape), bf16, tolerance=1e-4)
+    model = unsettle(FoldNet(2, 20, 2, num_classes=5))
+    for layer in model.blocks:  # few taps count here. On a narrow input GELU is linear, and its bias has no gradient
+        layer.depthwise.weight.data[:, :, 2, 2] = 1
+    assert_as_accurate(model, torch.randn(shape), bf16, tolerance=1e-4)
 
 
 @given(st.integers(1, 3), st.sets(st.integers(0, 4), min_size=1), st.booleans())
