@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks import commands, graphs, growth, harness, inference, memory, photos, planning, recipe, report, steps
 
-NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"transfer", "scaling", "predict"}}
+NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"scaling", "predict"}}
 
 
 def main() -> None:
@@ -24,7 +24,6 @@ def main() -> None:
         "data": lambda: commands.data_share(args.data),
         "accuracy": lambda: commands.time_to_accuracy(args.data, work / "accuracy", args.timm / "train.py"),
         "recipe": lambda: recipe.measure(args.data, work / "recipe", args.jobs),
-        "transfer": lambda: photos.transfer(args.tiny_imagenet.resolve(), work / "transfer"),
         "scaling": lambda: photos.scaling(args.tiny_imagenet.resolve(), work / "scaling"),
         "predict": lambda: photos.against_timm(
             args.tiny_imagenet.resolve(), work / "predict", args.timm / "inference.py"

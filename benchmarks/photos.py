@@ -1,4 +1,4 @@
-"""A user's own files: what pretraining is worth, how commands scale with the number of files, and `predict`'s speed."""
+"""A user's own files: how commands scale with the number of files, and `predict`'s speed."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import MODEL, ROOT, last_metrics, race, ratio, timed
+from benchmarks.harness import MODEL, ROOT, race, ratio, timed
 from timm_foldnet.data.folders import image_files, subfolders
 
 FOLDNET = ["-m", "foldnet_launcher"]
@@ -22,22 +22,6 @@ def link_subset(tiny_imagenet: Path, folder: Path, classes: slice, images: slice
         for file in list(image_files(source))[images]:
             (folder / source.name / Path(file).name).symlink_to(file)
     return folder
-
-
-def transfer(tiny_imagenet: Path, work: Path) -> list[dict[str, Any]]:
-    """Ten Tiny ImageNet classes, with 50 training and 200 other images each, for weights that know only CIFAR-10."""
-    for split, images in (("train", slice(50)), ("val", slice(50, 250))):
-        link_subset(tiny_imagenet, work / "data" / split, slice(5, None, 20), images)
-    variants = {
-        "from scratch": "--img-size 32 --batch-size 32 --epochs 40",
-        "pretrained": "--pretrained",
-        "pretrained, head only": "--pretrained --head-only",
-    }
-    rows = []
-    for index, (name, flags) in enumerate(variants.items()):
-        timed(["train.py", "--data", work / "data", "--output", work / str(index), "--optimize", *flags.split()])
-        rows.append({"variant": name, "flags": flags, "top1": last_metrics(work / str(index))["eval_top1"]})
-    return rows
 
 
 def watched(command: list[Any], **env: str) -> dict[str, float]:
@@ -66,7 +50,7 @@ def scaling(tiny_imagenet: Path, work: Path) -> list[dict[str, Any]]:
         )
         commands: dict[str, list[Any]] = {
             "fine-tune": ["train", "--pretrained", "--data", data, "--epochs", 1, "--output", run],
-            "eval": ["eval", "--model", run, "--data", data],
+            "eval": ["eval", "--model", run, "--data", data, "--split", "train"],
             "predict": ["predict", data, "--model", run, "--output", work / "predictions.csv"],
         }
         for name, command in commands.items():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks import transfer
 from benchmarks.commands import TARGET
 from benchmarks.harness import RESULTS, ROOT, load
 from timm_foldnet import paper
@@ -195,7 +196,7 @@ def tables() -> dict[str, str]:
             [["recipe", "image side", "step, ms", "share of data"]]
             + [[r["recipe"], str(r["side"]), f"{r['step_ms']:.1f}", f"{r['share']:.1%}"] for r in rows]
         ),
-        "transfer": lambda rows: table([["start", "top-1"]] + [[r["variant"], f"{r['top1']:.1f}%"] for r in rows]),
+        "transfer": transfer.table,
         "scaling": lambda rows: table(
             [["command", "files", "seconds", "peak memory, MiB"]]
             + [[r["command"], f"{r['files']:,}", f"{r['seconds']:.0f}", f"{r['mib']:,.0f}"] for r in rows]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from timm.models import _factory as factory
 from timm.models._builder import _resolve_pretrained_source as resolve_pretrained_source
 from timm.models._builder import resolve_pretrained_cfg
-from timm.models._features import FeatureGetterNet
+from timm.models._features import FeatureGetterNet, feature_take_indices
 from timm.models._helpers import _torch_load as torch_load
 from timm.models._hub import (
     download_cached_file,
@@ -23,6 +23,7 @@ __all__ = [
     "download_cached_file",
     "download_from_hf",
     "factory",
+    "feature_take_indices",
     "filter_model_args",
     "fresh_accelerate_state",
     "hf_split",

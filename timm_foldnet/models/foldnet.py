@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from timm.layers import SelectAdaptivePool2d, calculate_drop_path_rates, to_2tuple
-from timm.models._features import feature_take_indices
 from torch import Tensor, nn
 
 from timm_foldnet.graph.wiring import checked_skips, skip_sources, stream_indices
@@ -15,6 +14,14 @@ from timm_foldnet.models.layers import Layer, PositionedStem, Stem, TokenLayer
 from timm_foldnet.models.recompute import checkpointed
 from timm_foldnet.models.reversible import checkpointing_step
 from timm_foldnet.models.torch_state import is_eager, is_transforming
+from timm_foldnet.private import feature_take_indices
+
+SKIPS = "foldnet_skips"  # the key of the wiring in the metadata of a state dict or a safetensors file
+
+
+def _record_wiring(model: "FoldNet", state: object, prefix: str, metadata: dict[str, object]) -> None:
+    """A state dict hook. `torch.save` keeps the metadata, and the keys stay as they are."""
+    metadata[SKIPS] = list(model.skips)
 
 
 class FoldNet(nn.Module):
@@ -91,6 +98,7 @@ class FoldNet(nn.Module):
         self.feature_info = [{"num_chs": dim, "reduction": patch_size, "module": f"blocks.{i}"} for i in range(depth)]
         self.head_drop = nn.Dropout(drop_rate)
         self.reset_classifier(num_classes, global_pool)
+        self.register_state_dict_post_hook(_record_wiring)
 
     def run_layers(self, x: Tensor, take: list[int], depth: int, checkpointing: bool) -> tuple[Tensor, list[Tensor]]:
         """The stem and the first `depth` layers. Returns the last output, and those of the layers in `take`."""

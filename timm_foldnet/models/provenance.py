@@ -19,18 +19,12 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import weights
 from timm_foldnet.models.config import check_size, parse_name
-from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.foldnet import SKIPS, FoldNet
 
-SKIPS = "foldnet_skips"  # the key in either kind of metadata
 # The files that a config.json speaks for. Any other file in its folder may be of another model.
 DESCRIBED_FILES = (weights.WEIGHTS, "pytorch_model.bin", "pytorch_model.pth", "model.pth")
 
 Skips = list[int] | None  # None where the source does not say
-
-
-def record_wiring(model: FoldNet, state: Mapping[str, Tensor], prefix: str, metadata: dict[str, object]) -> None:
-    """A state dict hook. `torch.save` keeps the metadata, and the keys stay as they are."""
-    metadata[SKIPS] = list(model.skips)
 
 
 def check_wiring(state: dict[str, Tensor], model: nn.Module, trained: Skips) -> dict[str, Tensor]:

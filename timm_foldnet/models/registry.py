@@ -106,9 +106,6 @@ def _create(
         feature_cfg={"out_indices": tuple(quarters), "feature_cls": FoldNetFeatures},
         **kwargs,
     )
-    for part in model.modules():
-        if isinstance(part, FoldNet):
-            part.register_state_dict_post_hook(provenance.record_wiring)
     if isinstance(model, FoldNet):
         refresh_cfg(model, new_head=model.num_classes != cfg.num_classes)
     else:  # timm gave the feature extractor a config of its own

@@ -21,9 +21,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
 from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, model_args, parse_name
-from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.foldnet import SKIPS, FoldNet
 from timm_foldnet.models.interface import TimmModel
-from timm_foldnet.models.provenance import SKIPS
 from timm_foldnet.models.registry import register
 from timm_foldnet.models.weights import CONFIG, DATA_FIELDS, WEIGHTS
 from timm_foldnet.private import filter_model_args, load_model_config_from_path, save_config_for_hf
