@@ -16,6 +16,18 @@ def _private_caches(tmp_path_factory):
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
+@pytest.fixture(autouse=True)
+def _one_thread(request):
+    """Tests run side by side, so only those of the kernels share their work among threads."""
+    import torch
+
+    before = torch.get_num_threads()
+    if request.path.parent.name != "fast":
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def digit_folder(tmp_path_factory):
     """Real handwritten digits as PNG files: train/ with 20 and val/ with 7 of each of three classes."""

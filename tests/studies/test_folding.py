@@ -146,7 +146,7 @@ def test_jobs_stopped_by_a_signal_resume_to_the_same_weights(cli, tmp_path):
     process.terminate()
     assert process.wait() == 128 + signal.SIGTERM and len(scores(tmp_path / "broken")) < 2
     for name in ("broken", "unbroken"):
-        assert cli(*flags, tmp_path / name)[0] == 0
+        assert cli(*flags, tmp_path / name, "--jobs", 1)[0] == 0
     assert same_weights(*(tmp_path / name / "runs" / "foldnet3_h8_n3-seed0" for name in ("broken", "unbroken")))
 
 

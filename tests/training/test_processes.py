@@ -19,7 +19,17 @@ from timm_foldnet.run_folder.checkpoint import read_checkpoint
 
 # Forks of a server that has imported everything start in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["timm_foldnet.training.run", "timm_foldnet.training.plots", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(
+    [
+        "timm_foldnet.cli.train",
+        "sklearn.datasets",
+        "hypothesis.strategies",
+        "pytest",
+        "scipy.optimize",
+        "timm_foldnet.training.plots",
+        "torch._dynamo",
+    ]
+)
 
 
 @pytest.fixture
