@@ -61,6 +61,24 @@ class EncodedImages(Protocol):
 
 
 @dataclass(frozen=True)
+class SelectedImages:
+    """Some rows of a split, numbered again from 0."""
+
+    split: Split
+    rows: np.ndarray
+
+    def __call__(self, row: int, at_least: tuple[int, int] | None = None) -> Image.Image:
+        return self.split.image(int(self.rows[row]), at_least)
+
+    def encoded(self, row: int) -> bytes:
+        assert self.split.encoded is not None
+        return self.split.encoded(int(self.rows[row]))
+
+    def name(self, row: int) -> str:
+        return self.split.name(int(self.rows[row]))
+
+
+@dataclass(frozen=True)
 class Dataset:
     name: str
     classes: list[str]

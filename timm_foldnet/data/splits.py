@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from PIL import Image
 
-from timm_foldnet.data.dataset import HELD_OUT, Dataset, Split, hold_out
+from timm_foldnet.data.dataset import HELD_OUT, Dataset, SelectedImages, Split, hold_out
 from timm_foldnet.data.identity import image_ids
 from timm_foldnet.data.subsets import kept_rows
 
@@ -50,18 +49,9 @@ class Subset:
         """The same images as a split of their own, so that decoding it does not decode the others."""
         if len(self) == len(self.split.labels) or self.split.pixels is not None:
             return self
-        view = _Rows(self.split, self.rows)
+        view = SelectedImages(self.split, self.rows)
         fingerprint = f"{self.split.fingerprint} {hashlib.sha256(self.rows.tobytes()).hexdigest()}"
-        return Subset(self.name, Split(self.labels, view.image, fingerprint), np.arange(len(self)))
-
-
-@dataclass(frozen=True)
-class _Rows:
-    split: Split
-    rows: np.ndarray
-
-    def image(self, index: int, at_least: tuple[int, int] | None = None) -> Image.Image:
-        return self.split.image(int(self.rows[index]), at_least)
+        return Subset(self.name, Split(self.labels, view, fingerprint), np.arange(len(self)))
 
 
 def held_out_by_content(

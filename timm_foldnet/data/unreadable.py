@@ -1,33 +1,16 @@
 """Leaving out the images that cannot be decoded."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from PIL import Image
 
 from timm_foldnet.data.cache import cached_array, over_rows
-from timm_foldnet.data.dataset import SMALLEST, Dataset, Split, encoded_split
+from timm_foldnet.data.dataset import SMALLEST, Dataset, SelectedImages, Split, encoded_split
 from timm_foldnet.data.images import UnreadableImage
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.progress import escaped, say
-
-
-@dataclass(frozen=True)
-class _SomeImages:
-    split: Split
-    rows: np.ndarray
-
-    def __call__(self, row: int, at_least: tuple[int, int] | None = None) -> Image.Image:
-        return self.split.image(int(self.rows[row]), at_least)
-
-    def encoded(self, row: int) -> bytes:
-        assert self.split.encoded is not None
-        return self.split.encoded(int(self.rows[row]))
-
-    def name(self, row: int) -> str:
-        return self.split.name(int(self.rows[row]))
 
 
 def without_unreadable(dataset: Dataset) -> Dataset:
@@ -49,7 +32,7 @@ def without_unreadable(dataset: Dataset) -> Dataset:
                 say(escaped(f"  {split.name(row)}: {_cause(split, row)}"))
             rows = np.delete(np.arange(len(split.labels)), unreadable)
             fingerprint = hashlib.sha256(split.fingerprint.encode() + unreadable.tobytes()).hexdigest()
-            split = encoded_split(_SomeImages(split, rows), split.labels[rows], fingerprint)
+            split = encoded_split(SelectedImages(split, rows), split.labels[rows], fingerprint)
         splits[name] = split
     return replace(dataset, splits=splits)
 
