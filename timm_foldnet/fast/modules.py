@@ -44,6 +44,8 @@ class FastPool(nn.AdaptiveAvgPool2d):
     def forward(self, input: Tensor) -> Tensor:
         if not (is_eager(input) and input.is_cpu and input.dim() == 4) or input.dtype == torch.float16:
             return super().forward(input)
+        if not input.requires_grad and input.numel():
+            return nn.functional.avg_pool2d(input, input.shape[2:])  # one operation, which counts at a small batch
         return input.sum((2, 3), keepdim=True) / (input.shape[2] * input.shape[3])
 
     def __prepare_scriptable__(self) -> nn.Module:

@@ -7,7 +7,7 @@ import numpy as np
 
 from timm_foldnet.fast.cpu.gelu import gelu
 from timm_foldnet.fast.cpu.memory import load, per_word, prefetch, read, store, write, write_past_cache
-from timm_foldnet.fast.cpu.simd import GROUP, add_up, inline, zeros
+from timm_foldnet.fast.cpu.simd import GROUP, Vector, add_up, inline, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
 from timm_foldnet.fast.cpu.work import (
     GRAD_SCALE,
@@ -35,14 +35,9 @@ def _prefetch_group(upcoming: Upcoming, pixel: int, like: Array) -> None:
 
 
 @inline
-def infer(z: Array, count: int, table: Array, mask: Array, skip: Array | None, out: Array) -> None:
-    """out = gelu(z) * SCALE + SHIFT + skip."""
-    scale, shift = load(table, SCALE), load(table, SHIFT)
-    for pixel in range(0, count, GROUP):
-        value = gelu(read(z, pixel, GROUP), out)[0] * scale + shift
-        if skip is not None:  # decided when compiling
-            value += read(skip, pixel, GROUP)
-        write(out, pixel, masked(value, mask, pixel))
+def infer(z: Vector, table: Array, like: Array) -> Vector:
+    """gelu(z) * SCALE + SHIFT, for a few pixels in registers, as accurate as the numbers in the array `like`."""
+    return gelu(z, like)[0] * load(table, SCALE) + load(table, SHIFT)
 
 
 @inline

@@ -9,6 +9,7 @@ from timm_foldnet.fast.cpu.memory import first_lanes, load, store
 from timm_foldnet.fast.cpu.simd import LANES, Vector, inline, maximum, root_of_sum, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
 from timm_foldnet.fast.cpu.work import (
+    BIAS,
     EXPECTED,
     GRAD_SCALE,
     GRAD_SHIFT,
@@ -74,8 +75,9 @@ def forward(work: Work, job: Job) -> None:
 
 @step
 def infer(work: Work, job: Job) -> None:
-    """Fill the table from the running statistics, for activations with no pivot."""
+    """Fill the table from the convolution's bias and the running statistics, for activations with no pivot."""
     block, norm = job.item, work.norms[job.stage]
+    store(work.tables[job.stage, block], BIAS, load_block(work, work.parameters[job.stage].conv_bias, block))
     mean, variance = load_block(work, norm.running_mean, block), load_block(work, norm.running_var, block)
     _fill_table(work, job.stage, block, mean, variance)
 

@@ -20,11 +20,13 @@ from timm_foldnet.fast.cpu.memory import (
     pair_up,
     per_word,
     prefetch,
+    read,
     store,
     store_apart,
     straddle,
+    write_paired_up,
 )
-from timm_foldnet.fast.cpu.simd import LANES, TILE, Vector, dot, inline, transpose, zeros
+from timm_foldnet.fast.cpu.simd import GROUP, LANES, TILE, Vector, dot, inline, transpose, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
 from timm_foldnet.fast.cpu.work import (
     BIAS,
@@ -34,6 +36,7 @@ from timm_foldnet.fast.cpu.work import (
     Work,
     kept,
     load_block,
+    operand_index,
     output,
     pixel_index,
     plane_of,
@@ -108,6 +111,7 @@ def _following(planes: Array, block: int) -> int:
 class Steps(NamedTuple):
     prepare: Dispatcher
     forward: Dispatcher
+    prepare_infer: Dispatcher
     infer: Dispatcher
     prepare_backward: Dispatcher
     backward: Dispatcher
@@ -151,17 +155,29 @@ def steps(k: int) -> Steps:
         )
 
     @step
+    def prepare_infer(work: Work, job: Job) -> None:
+        """For one block: pack the filter."""
+        _pack_filter(work, job, k, False)
+
+    @step
     def infer(work: Work, job: Job) -> None:
-        """For one strip: the thread's `strip` = norm(gelu(convolution of x_{l-1}))."""
+        """For one strip: the thread's `operand` = norm(gelu(convolution of x_{l-1}))."""
         image, first_row, start, count = strip_of(work, job.item)
         x, rows = output(work, job.layer - 1, image), min(work.strip_rows, work.height - first_row)
-        padded, z, strip = work.padded[job.thread], work.z[job.thread, 0], work.strip[job.thread]
-        for block in range((work.channels + LANES - 1) // LANES):  # a block of padding stays zero
-            table, packed = work.tables[job.stage, block], work.filters[job.layer % 2, block]
-            upcoming = (0 if work.fits_cache else _following(x, block) + start * 4 * LANES // per_word(x),)
-            _pad(x[block], work.height, work.width, first_row, rows, k, padded)
-            _convolve(padded, packed, load(table, BIAS), rows, work.width, k, z, upcoming)
-            activation.infer(z, count, table, work.mask[start:], None, strip[block])
+        padded, z, operand = work.padded[job.thread], work.z[job.thread], work.operand[job.thread]
+        tables, filters = work.tables[job.stage], work.filters[job.layer % 2]
+        groups = work.blocks // per_word(x)
+        for pair in range(0, work.blocks, 2):
+            for half in range(2):
+                block = pair + half
+                upcoming = (0 if work.fits_cache else _following(x, block) + start * 4 * LANES // per_word(x),)
+                _pad(x[block], work.height, work.width, first_row, rows, k, padded)
+                _convolve(padded, filters[block], load(tables[block], BIAS), rows, work.width, k, z[half], upcoming)
+            first_z, second_z, first_table, second_table = z[0], z[1], tables[pair], tables[pair + 1]
+            for pixel in range(0, count, GROUP):
+                first = activation.infer(read(first_z, pixel, GROUP), first_table, x)
+                second = activation.infer(read(second_z, pixel, GROUP), second_table, x)
+                write_paired_up(operand, operand_index(pixel, pair // per_word(x), groups), first, second, TILE)
 
     @step
     def prepare_backward(work: Work, job: Job) -> None:
@@ -220,4 +236,4 @@ def steps(k: int) -> Steps:
             for lane in range(min(LANES, work.channels - block * LANES)):
                 gradient[(block * LANES + lane) * k * k + tap] = total[0, lane]
 
-    return Steps(prepare, forward, infer, prepare_backward, backward, filter_gradient)
+    return Steps(prepare, forward, prepare_infer, infer, prepare_backward, backward, filter_gradient)

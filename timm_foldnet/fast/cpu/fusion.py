@@ -4,6 +4,8 @@ W (a * SCALE + SHIFT) + b = (W * SCALE) a + (W SHIFT + b), so in training that B
 activations. Weights are packed anew in every pass, which costs no more than checking that they have not changed.
 """
 
+import numpy as np
+
 from timm_foldnet.fast.cpu.memory import (
     as_stored,
     broadcast,
@@ -46,13 +48,19 @@ def _square(work: Work, stage: int, output_block: int, input_block: int) -> Vect
     return load_square(work.parameters[stage].conv_weight + 4 * (o * inputs + i), inputs, work.channels - o, inputs - i)
 
 
+@inline
+def pack_block(work: Work, stage: int, block: int, packed: np.ndarray) -> None:
+    """W as it is, for one block of outputs, as (input words, LANES)."""
+    for pair in range(0, _input_blocks(work, stage), 2):
+        words = pair_up(_square(work, stage, block, pair), _square(work, stage, block, pair + 1), packed)
+        store(packed, pair * LANES // per_word(packed), transpose(words))
+
+
 @step
 def pack(work: Work, job: Job) -> None:
     """For one block of outputs: W and b as they are."""
-    block, packed = job.item, work.weights[job.layer % 2, job.item]
-    for pair in range(0, _input_blocks(work, job.stage), 2):
-        words = pair_up(_square(work, job.stage, block, pair), _square(work, job.stage, block, pair + 1), packed)
-        store(packed, pair * LANES // per_word(packed), transpose(words))
+    block = job.item
+    pack_block(work, job.stage, block, work.weights[job.layer % 2, block])
     bias = load_block(work, work.parameters[job.stage].conv_bias, block)
     store(work.tables[job.stage, block], BIAS, bias)
     store(work.tables[job.stage, block], EXPECTED, bias)

@@ -170,6 +170,24 @@ def pair_up(typing: Context, first: Vector, second: Vector, like: types.Array) -
     return emitting(Vector(first.count * (2 - _paired(like)), _paired(like)), (first, second, like), emit)
 
 
+@intrinsic
+def write_paired_up(
+    typing: Context, array: types.Array, index: types.Integer, first: Vector, second: Vector, gap: types.Integer
+) -> Typed:
+    """Store `pair_up(first, second, array)` at a register's index. In float32, `second` starts `gap` registers on."""
+
+    def emit(
+        builder: ir.IRBuilder, base: ir.Value, index: ir.Value, lows: Registers, highs: Registers, gap: ir.Value
+    ) -> None:
+        if _paired(array):
+            _store(builder, base, index, [_pack(builder, *pair) for pair in zip(lows, highs, strict=True)])
+        else:
+            _store(builder, base, index, lows)
+            _store(builder, base, builder.add(index, gap), highs)
+
+    return emitting(types.none, (array, INDEX, first, second, INDEX), emit)
+
+
 @intrinsic(prefer_literal=True)
 def read_paired_up(
     typing: Context, first: types.Array, second: types.Array, pixel: types.Integer, count: types.Type

@@ -158,7 +158,7 @@ class Plan:
         }
         scratch: Shapes = {
             "filters": ((2, blocks, k * k + 1, LANES), word),
-            "weights": ((2, widest, widest * LANES // per_word, LANES), word),
+            "weights": ((2 * training, widest, widest * LANES // per_word, LANES), word),
             "sums": ((training * self.parts, blocks, SUM_TAPS + k * k, LANES), real),
             "weight_sums": ((backward * self.weight_parts, widest, blocks * LANES, LANES), real),
             "grad_streams": ((backward * streams, *tensor), word),
@@ -168,7 +168,8 @@ class Plan:
             # With room for what a convolution's last tiles spill, and for packing weights.
             "z": ((threads, 2, max((request.height + 2) * request.width, k * k) + 4 * LANES, LANES), real),
             "plane": ((training * threads, *plane), word),
-            "strip": ((threads, blocks, strip // per_word + 1, LANES), word),
+            "panel": ((request.inference * threads, 2, widest * LANES // per_word, LANES), word),
+            "strip": ((backward * threads, blocks, strip // per_word + 1, LANES), word),
             "operand": ((threads, strip * widest // per_word, LANES), word),
         }
         return saved, scratch

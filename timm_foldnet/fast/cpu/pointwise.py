@@ -2,12 +2,12 @@
 
 The stem is the same product, with an image's patches as its input. A product keeps the sums of TILE pixels by two
 blocks of outputs in registers. In bfloat16 its words pair an input channel with the one a block further on, so a
-strip is first copied into the thread's `operand`. `fusion` packs the weights to match.
+strip is first laid out in the thread's `operand`. `fusion` packs the weights to match.
 """
 
 import numpy as np
 
-from timm_foldnet.fast.cpu import activation
+from timm_foldnet.fast.cpu import activation, fusion
 from timm_foldnet.fast.cpu.memory import (
     address_of,
     broadcast,
@@ -15,13 +15,14 @@ from timm_foldnet.fast.cpu.memory import (
     load_run,
     per_word,
     prefetch,
+    read,
     read_paired_up,
     store,
     write,
 )
-from timm_foldnet.fast.cpu.simd import LANES, TILE, Vector, dot, inline, view, zeros
+from timm_foldnet.fast.cpu.simd import LANES, TILE, Vector, and_bits, dot, inline, view, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
-from timm_foldnet.fast.cpu.work import BIAS, Work, input_channels, kept, output, strip_of
+from timm_foldnet.fast.cpu.work import BIAS, Work, input_channels, kept, operand_index, output, strip_of
 
 Array = np.ndarray
 Upcoming = tuple[int, ...]  # addresses to prefetch from, or zeros
@@ -34,8 +35,34 @@ def _copy_operand(planes: Array, start: int, count: int, operand: Array) -> int:
     for block in range(0, len(planes), 2):
         first, second, group = planes[block], planes[block + 1], block // per_word(planes)
         for pixel in range(0, count, TILE):
-            store(operand, pixel * groups + group * TILE, read_paired_up(first, second, start + pixel, TILE))
+            store(operand, operand_index(pixel, group, groups), read_paired_up(first, second, start + pixel, TILE))
     return groups
+
+
+@inline
+def _multiply_tile(
+    operand: Array, pixel: int, groups: int, channels: int, weights: Array, biases: tuple[Vector, Vector], both: bool
+) -> tuple[Vector, Vector]:
+    """TILE pixels of the two blocks of outputs that `weights` starts with, from so many input `channels`.
+
+    Unless `both`, the second block is padding, and is left at its bias.
+    """
+    first_weights, second_weights = weights[0], weights[1]
+    first, second = zeros(TILE) + biases[0], zeros(TILE) + biases[1]
+    for group in range(groups):
+        word = (pixel * groups + group * TILE) * LANES
+        for lane in range(min(LANES, channels - group * LANES * per_word(operand))):  # the others are padding
+            inputs = broadcast(operand, word + lane, LANES, TILE)
+            first = dot(first, inputs, load(first_weights, group * LANES + lane))
+            if both:
+                second = dot(second, inputs, load(second_weights, group * LANES + lane))
+    return first, second
+
+
+@inline
+def _prefetch_tile(upcoming: Upcoming, pixel: int, like: Array) -> None:
+    for word in range(TILE // per_word(like)):
+        prefetch(upcoming, pixel // per_word(like) + word)
 
 
 @inline
@@ -46,33 +73,27 @@ def _multiply(
     count: int,
     weights: Array,
     biases: tuple[Vector, Vector],
+    both: bool,
     out: Array,
     upcoming: Upcoming,
-    next_weights: tuple[int, int],
 ) -> None:
-    """out[0] and out[1], from so many input `channels`, for the two blocks that `weights` starts with.
-
-    It prefetches `count` pixels at each `upcoming` address, and at `next_weights[0]` so many registers for each tile.
-    """
-    first_weights, second_weights, first_out, second_out = weights[0], weights[1], out[0], out[1]
+    """`count` pixels of out[0] and out[1]. Meanwhile it prefetches as many at each `upcoming` address."""
+    first_out, second_out = out[0], out[1]
     for pixel in range(0, count, TILE):
-        first, second = zeros(TILE) + biases[0], zeros(TILE) + biases[1]
-        for group in range(groups):
-            for lane in range(min(LANES, channels - group * LANES * per_word(operand))):  # the others are padding
-                inputs = broadcast(operand, (pixel * groups + group * TILE) * LANES + lane, LANES, TILE)
-                first = dot(first, inputs, load(first_weights, group * LANES + lane))
-                second = dot(second, inputs, load(second_weights, group * LANES + lane))
+        first, second = _multiply_tile(operand, pixel, groups, channels, weights, biases, both)
         write(first_out, pixel, first)
         write(second_out, pixel, second)
-        if upcoming[0]:
-            for word in range(TILE // per_word(operand)):
-                prefetch(upcoming, pixel // per_word(operand) + word)
-        for word in range(next_weights[1]):
-            prefetch((next_weights[0],), pixel // TILE * next_weights[1] + word)
+        _prefetch_tile(upcoming, pixel, operand)
 
 
 @inline
-def _both(planes: Array, block: int, word: int) -> tuple[int, int]:
+def _has_second(pair: int, channels: int) -> bool:
+    """Whether the second block of a pair holds any of so many channels."""
+    return (pair + 1) * LANES < channels
+
+
+@inline
+def _addresses(planes: Array, block: int, word: int) -> tuple[int, int]:
     """The addresses of one word in two blocks."""
     return address_of(planes[block, word]), address_of(planes[block + 1, word])
 
@@ -105,8 +126,9 @@ def forward(work: Work, job: Job) -> None:
 
     groups, channels = _copy_operand(inputs, start, count, operand), input_channels(work, job.stage)
     for pair in range(0, work.blocks, 2):
-        upcoming = _both(a, pair, word) + _both(inputs, pair + ahead, next_word)
-        _multiply(operand, groups, channels, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, (0, 0))
+        upcoming = _addresses(a, pair, word) + _addresses(inputs, pair + ahead, next_word)
+        biases, both = _biases(work, job.stage, pair), _has_second(pair, work.channels)
+        _multiply(operand, groups, channels, count, weights[pair:], biases, both, z, upcoming)
         for block in range(pair, pair + 2):
             table, sums, mask = work.tables[job.stage, block], work.sums[job.part, block], work.mask[start:]
             activation.forward(z[block - pair], count, table, mask, a[block, word:], derivative[block, word:], sums, ())
@@ -114,28 +136,53 @@ def forward(work: Work, job: Job) -> None:
 
 @step
 def infer(work: Work, job: Job) -> None:
-    """x_l = norm(gelu(product)) + skip, of the thread's `strip` or, in the stem, of the patches."""
+    """x_l = norm(gelu(product)) + skip, of the thread's `operand` or, in the stem, of the patches.
+
+    The weights of each two blocks are packed just before their use, so that their only copy is in the L1 cache.
+    """
     image, _, start, count = strip_of(work, job.item)
     out, skip = output(work, job.layer, image), output(work, work.layers[job.layer].skip, image)
-    operand, z, weights = work.operand[job.thread], work.z[job.thread], work.weights[job.layer % 2]
-    inputs, first = (work.strip[job.thread], 0) if job.layer > 0 else (work.patches[image], start)
-    word = start // per_word(out)
+    operand, panel, mask = work.operand[job.thread], work.panel[job.thread], work.mask[start:]
+    channels, groups, word = input_channels(work, job.stage), work.blocks // per_word(out), start // per_word(out)
+    if job.layer == 0:
+        groups = _copy_operand(work.patches[image], start, count, operand)
+    share = (
+        2 * work.channels * TILE + count - 1
+    ) // count  # of the next two blocks' weights, for each tile to prefetch
 
-    # At a small batch, packing the next layer's weights would wait for memory. Each product fetches its share of them.
-    next_weight = work.parameters[min(job.stage + 2, len(work.parameters) - 1)].conv_weight
-    share = work.channels**2 // (LANES * work.batch * work.strips * work.blocks // 2)  # in registers
-
-    groups, channels = _copy_operand(inputs, first, count, operand), input_channels(work, job.stage)
     for pair in range(0, work.blocks, 2):
-        fetch = next_weight + (job.item * work.blocks + pair) // 2 * share * 4 * LANES, share * TILE // count
-        upcoming = (0, 0) if work.fits_cache else _both(skip, pair, word)
-        _multiply(operand, groups, channels, count, weights[pair:], _biases(work, job.stage, pair), z, upcoming, fetch)
-        for block in range(pair, pair + 2):
-            table, mask = work.tables[job.stage, block], work.mask[start:]
-            if job.layer > 0:
-                activation.infer(z[block - pair], count, table, mask, skip[block, word:], out[block, word:])
-            else:
-                activation.infer(z[block - pair], count, table, mask, None, out[block, word:])
+        both = _has_second(pair, work.channels)
+        for half in range(1 + both):
+            fusion.pack_block(work, job.stage, pair + half, panel[half])
+        biases, next_weights = _biases(work, job.stage, pair), _next_weights(work, job.stage, pair)
+        first_table, second_table = work.tables[job.stage, pair], work.tables[job.stage, pair + 1]
+        first_skip, second_skip = skip[pair, word:], skip[pair + 1, word:]
+        first_out, second_out = out[pair, word:], out[pair + 1, word:]
+        for pixel in range(0, count, TILE):
+            if not work.fits_cache:
+                _prefetch_tile((address_of(first_skip), address_of(second_skip)), pixel, out)
+            for line in range(share):
+                prefetch((next_weights,), pixel // TILE * share + line)
+            first, second = _multiply_tile(operand, pixel, groups, channels, panel, biases, both)
+            _finish_tile(first, first_table, first_skip, job.layer > 0, mask, pixel, first_out)
+            if both:
+                _finish_tile(second, second_table, second_skip, job.layer > 0, mask, pixel, second_out)
+
+
+@inline
+def _next_weights(work: Work, stage: int, pair: int) -> int:
+    """The address of the weights that are packed after those of this pair of blocks."""
+    if pair + 2 < work.blocks:
+        return work.parameters[stage].conv_weight + 4 * (pair + 2) * LANES * input_channels(work, stage)
+    return work.parameters[min(stage + 2, len(work.parameters) - 1)].conv_weight
+
+
+@inline
+def _finish_tile(z: Vector, table: Array, skip: Array, has_skip: bool, mask: Array, pixel: int, out: Array) -> None:
+    value = activation.infer(z, table, out)
+    if has_skip:
+        value += read(skip, pixel, TILE)
+    write(out, pixel, and_bits(value, broadcast(mask, pixel, 1, TILE)))
 
 
 @step
@@ -162,8 +209,8 @@ def backward(work: Work, job: Job) -> None:
     for pair in range(0, len(inputs), 2):
         first_inputs, second_inputs = inputs[pair, word:], inputs[pair + 1, word:]
         first_sums, second_sums = work.weight_sums[job.part, pair], work.weight_sums[job.part, pair + 1]
-        upcoming = _both(a, pair + ahead, next_word) + _both(derivative, pair + ahead, next_word)
-        upcoming_inputs = _both(inputs, pair + ahead, next_word)
+        upcoming = _addresses(a, pair + ahead, next_word) + _addresses(derivative, pair + ahead, next_word)
+        upcoming_inputs = _addresses(inputs, pair + ahead, next_word)
         for tile in range(tiles):
             o = tile * TILE
             grads, first, second = grad_z[o // LANES], zeros(TILE), zeros(TILE)
@@ -188,8 +235,6 @@ def input_gradient(work: Work, job: Job) -> None:
 
     groups = _copy_operand(work.strip[job.thread], 0, count, operand)
     for pair in range(0, len(out), 2):
-        upcoming = _both(grad, pair + ahead, next_word) + _both(out, pair + ahead, next_word)
-        targets = out[pair, word:], out[pair + 1, word:]
-        _multiply(
-            operand, groups, work.channels, count, weights[pair:], (zeros(1), zeros(1)), targets, upcoming, (0, 0)
-        )
+        upcoming = _addresses(grad, pair + ahead, next_word) + _addresses(out, pair + ahead, next_word)
+        targets, both = (out[pair, word:], out[pair + 1, word:]), _has_second(pair, input_channels(work, job.stage))
+        _multiply(operand, groups, work.channels, count, weights[pair:], (zeros(1), zeros(1)), both, targets, upcoming)

@@ -33,9 +33,9 @@ class Schedule:
 
     def inference(self) -> list[Phase]:
         def prepare(layer: int) -> Phase:
-            steps = [(fusion.pack, 2 * layer), (batchnorm.infer, 2 * layer)]
+            steps = [(batchnorm.infer, 2 * layer)]
             if layer > 0:
-                steps += [(self.depthwise.prepare, 2 * layer - 1), (batchnorm.infer, 2 * layer - 1)]
+                steps += [(self.depthwise.prepare_infer, 2 * layer - 1), (batchnorm.infer, 2 * layer - 1)]
             return self.blocks(*steps)
 
         phases = [prepare(0)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from timm_foldnet.fast.cpu.memory import broadcast, load, load_lanes, store, store_lanes
-from timm_foldnet.fast.cpu.simd import GROUP, LANES, Vector, and_bits, inline, view, zeros
+from timm_foldnet.fast.cpu.simd import GROUP, LANES, TILE, Vector, and_bits, inline, view, zeros
 
 
 def _integers(*names: str) -> list[tuple[str, type]]:
@@ -92,6 +92,7 @@ class Work(NamedTuple):
     z: np.ndarray  # (threads, 2, pixels, LANES) float32: a convolution's result, for one or two blocks
     plane: np.ndarray  # (threads, words, LANES)
     strip: np.ndarray  # (threads, blocks, a strip's words, LANES)
+    panel: np.ndarray  # (threads, 2, input words, LANES): in inference, the weights of two blocks of outputs
     operand: np.ndarray  # (threads, tiles * input words * TILE / LANES, LANES) words: a strip, laid out for a product
 
 
@@ -99,6 +100,13 @@ class Work(NamedTuple):
 def pixel_index(y: int, x: int, width: int, per_word: int) -> int:
     """Where a pixel lies in its plane."""
     return (y // per_word * width + x) * per_word + y % per_word
+
+
+@inline
+def operand_index(pixel: int, group: int, groups: int) -> int:
+    """Where a pixel's group of LANES words lies in `operand`, which is (tiles, groups, TILE, LANES)."""
+    within = pixel & (TILE - 1)
+    return (pixel - within) * groups + group * TILE + within
 
 
 @inline
