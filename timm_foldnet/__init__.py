@@ -8,9 +8,10 @@ from timm_foldnet.graph.measures import incoherence, path_lengths, short_path_sh
 from timm_foldnet.models import baselines  # noqa: F401 (registers them)
 from timm_foldnet.models.config import attach_incoherence
 from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.parts import register_block
 from timm_foldnet.models.registry import grow, register
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "FoldNet",
     "FoldNetError",
@@ -26,6 +27,7 @@ __all__ = [
     "path_lengths",
     "predict",
     "register",
+    "register_block",
     "short_path_share",
     "to_dag",
     "train",

@@ -46,7 +46,7 @@ def test_the_paper_recipe_is_section_4_1(side, epochs, batch):
 @given(st.sampled_from([8, 32, 64, 224]), st.floats(0.1, 1), st.floats(0, 1))
 def test_images_only_grow_and_end_at_full_size(side, start, full_at):
     recipe = replace(FAST, start_scale=start, full_size_at=full_at)
-    sides = [image_size(recipe, (side, side), done)[0] for done in np.linspace(0, 1, 50)]
+    sides = [image_size(recipe, (side, side), done, 2)[0] for done in np.linspace(0, 1, 50)]
     assert sides == sorted(sides) and sides[-1] == side
 
 

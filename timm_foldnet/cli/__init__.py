@@ -6,8 +6,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NoReturn
 
+from timm_foldnet import user_code
 from timm_foldnet.errors import FoldNetError, Interrupted
 from timm_foldnet.progress import printable
 from timm_foldnet.runtime.allocator import keep_freed_memory
@@ -27,6 +29,16 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.update(formatter_class=_Formatter, allow_abbrev=False)
         super().__init__(*args, **kwargs)
+        own_code = "first run this file of yours, which registers a block"
+        self.add_argument(
+            "--import",
+            dest="imports",
+            type=Path,
+            action="append",
+            default=argparse.SUPPRESS,
+            metavar="FILE.py",
+            help=own_code,
+        )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help\n")
@@ -40,6 +52,8 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv[1:])
     keep_freed_memory()
     try:
+        for path in getattr(args, "imports", ()):
+            user_code.import_file(path)
         return command.run(args) or 0
     except BrokenPipeError:  # a reader such as `head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

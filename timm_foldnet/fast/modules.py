@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from timm_foldnet.fast import gpu
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.layers import Layer, Stem
+from timm_foldnet.models.parts import BUILT_IN_BLOCKS
 from timm_foldnet.models.torch_state import is_eager
 
 
@@ -54,7 +55,9 @@ class FastPool(nn.AdaptiveAvgPool2d):
 
 def switch_classes(model: FoldNet) -> None:
     """Give the model's parts their fast classes."""
-    fast: dict[type, type] = {Stem: FastStem, Layer: FastLayer}
+    fast: dict[type, type] = {Layer: FastLayer}
+    if model.block in BUILT_IN_BLOCKS:  # a user's block may depend on the layout, as `view` and dropout's masks do
+        fast[Stem] = FastStem
     for part in (model.stem, *model.blocks):
         part.__class__ = fast.get(type(part), type(part))
     for part in model.global_pool.modules():

@@ -22,7 +22,6 @@ LIMITS = {
 }
 MAX_PARAMETERS = 2_000_000_000
 MAX_PATCHES = 16384
-BLOCKS = ("conv", "attention", "mlp")
 
 
 @dataclass
@@ -83,10 +82,8 @@ def check_size(
         raise ValueError(f"this size needs {weights:,} parameters, and the limit is {MAX_PARAMETERS:,}")
 
 
-def check_block(block: str, img_size: tuple[Any, ...], patch_size: int, dim: int, depth: int) -> tuple[int, int]:
-    """The grid of patches that attention or MLP layers work on. Raises ValueError as `check_size` does."""
-    if block not in BLOCKS:
-        raise ValueError(f"block must be one of {', '.join(BLOCKS)}, got {block!r}")
+def check_grid(img_size: tuple[Any, ...], patch_size: int, dim: int, depth: int) -> tuple[int, int]:
+    """The grid of patches that layers of a fixed size work on. Raises ValueError as `check_size` does."""
     if len(img_size) != 2 or not all(hasattr(side, "__index__") and side >= patch_size for side in img_size):
         raise ValueError(f"img_size must be one or two whole numbers of at least {patch_size}, got {img_size!r}")
     rows, columns = (side // patch_size for side in img_size)
@@ -113,7 +110,9 @@ def model_args(model: Any) -> dict[str, Any]:
     }
     if model.skips != skip_sources(model.fold, len(model.skips)):
         arguments["skips"] = list(model.skips)
-    return arguments | ({} if model.block == "conv" else {"block": model.block, "img_size": list(model.img_size)})
+    if hasattr(model, "img_size"):
+        arguments["img_size"] = list(model.img_size)
+    return arguments | model.own_parts()
 
 
 def refresh_cfg(model: Any, new_head: bool = False) -> None:
@@ -123,7 +122,7 @@ def refresh_cfg(model: Any, new_head: bool = False) -> None:
         return
     cfg["incoherence"] = wiring_incoherence(tuple(model.skips))
     cfg["num_classes"] = model.num_classes
-    if model.block != "conv":
+    if hasattr(model, "img_size"):
         cfg["fixed_input_size"], cfg["input_size"] = True, (cfg["input_size"][0], *model.img_size)
     cfg["pool_size"] = tuple(side // model.patch_size for side in cfg["input_size"][1:])
     if new_head:

@@ -1,7 +1,7 @@
 """FoldNet: an isotropic convolutional network whose skip connections fold into several streams."""
 
-import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,19 +9,22 @@ from timm.layers import SelectAdaptivePool2d, calculate_drop_path_rates, to_2tup
 from torch import Tensor, nn
 
 from timm_foldnet.graph.wiring import checked_skips, skip_sources, stream_indices
-from timm_foldnet.models.config import check_block, check_size, refresh_cfg
-from timm_foldnet.models.layers import Layer, PositionedStem, Stem, TokenLayer
+from timm_foldnet.models import parts
+from timm_foldnet.models.config import check_grid, check_size, refresh_cfg
+from timm_foldnet.models.layers import PositionedStem, Stem
 from timm_foldnet.models.recompute import checkpointed
 from timm_foldnet.models.reversible import checkpointing_step
 from timm_foldnet.models.torch_state import is_eager, is_transforming
 from timm_foldnet.private import feature_take_indices
 
-SKIPS = "foldnet_skips"  # the key of the wiring in the metadata of a state dict or a safetensors file
+PATCH_SIZE = 2
+# The keys of the wiring, and of the parts that are not the paper's, in the metadata of a state dict or a file.
+SKIPS, PARTS = "foldnet_skips", "foldnet_parts"
 
 
 def _record_wiring(model: "FoldNet", state: object, prefix: str, metadata: dict[str, object]) -> None:
     """A state dict hook. `torch.save` keeps the metadata, and the keys stay as they are."""
-    metadata[SKIPS] = list(model.skips)
+    metadata.update(model.weights_metadata())
 
 
 class FoldNet(nn.Module):
@@ -41,8 +44,12 @@ class FoldNet(nn.Module):
         device: Where to create the parameters.
         dtype: The parameters' type.
         skips: In place of the folded wiring, the index j in x_l = F_l(x_{l-1}) + x_j for each layer.
-        block: "conv", or "attention" or "mlp" for layers that alternate between mixing positions and channels.
-        img_size: The one size of image that "attention" and "mlp" take.
+        block: F, as a module's class or the name of a registered one. "conv" is the paper's, and "attention" and "mlp"
+            alternate between mixing positions and channels. It is called as `block(dim)`, with those of `kernel_size`,
+            `act_layer`, `norm_layer`, `index` (of the layer, from 0) and `grid` (rows, columns) that it names.
+        img_size: The one size of image for a block that takes `grid`.
+        act_layer: The activation, as a class or one of timm's names.
+        norm_layer: The norm, likewise. It is called as `norm_layer(dim)`, and gets (N, dim, H, W).
     """
 
     is_foldnet = True  # for the graph's code, which comes before this
@@ -53,7 +60,7 @@ class FoldNet(nn.Module):
         dim: int = 64,
         depth: int = 16,
         kernel_size: int = 5,
-        patch_size: int = 2,
+        patch_size: int = PATCH_SIZE,
         in_chans: int = 3,
         num_classes: int = 1000,
         global_pool: str = "avg",
@@ -62,12 +69,13 @@ class FoldNet(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         skips: Sequence[int] | None = None,
-        block: str = "conv",
+        block: parts.Part = "conv",
         img_size: int | tuple[int, int] = 32,
+        act_layer: parts.Part = "gelu",
+        norm_layer: parts.Part = "batchnorm",
     ) -> None:
         super().__init__()
         check_size(fold, dim, depth, kernel_size, patch_size, in_chans, num_classes)
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.fold = fold
         self.kernel_size = kernel_size
         self.patch_size = patch_size
@@ -77,28 +85,39 @@ class FoldNet(nn.Module):
         # `optimize` sets this to a stand-in for `run_layers`, which returns None for a call that it cannot serve.
         self.fast_path: Callable[..., tuple[Tensor, list[Tensor]] | None] | None = None
         self.skips = skip_sources(fold, depth) if skips is None else checked_skips(skips, depth)
-        self.block = block
+        self.block, self.act_layer, self.norm_layer = map(parts.name_of, (block, act_layer, norm_layer))
         streams = stream_indices(self.skips)
         self.stream_count = 1 + max(written for _, written in streams)
 
+        make_block, make_act, make_norm = (parts.resolve(keyword, getattr(self, keyword)) for keyword in parts.DEFAULTS)
+        settings: dict[str, Any] = {"kernel_size": kernel_size, "act_layer": make_act, "norm_layer": make_norm}
         rates: Any = calculate_drop_path_rates(drop_path_rate, depth)
-        self.blocks: Any
-        if block == "conv":
-            self.stem = Stem(in_chans, dim, patch_size, **factory)
-            self.blocks = nn.ModuleList(Layer(dim, kernel_size, streams[i], rates[i], **factory) for i in range(depth))
-        else:
-            self.img_size = to_2tuple(img_size)
-            self._traits = {"fixed_input_size": True, "img_size": self.img_size}  # timm reads these
-            grid = check_block(block, self.img_size, patch_size, dim, depth)
-            self.stem = PositionedStem(in_chans, dim, patch_size, grid, **factory)
-            self.blocks = nn.ModuleList(
-                TokenLayer("channels" if i % 2 else block, dim, math.prod(grid), streams[i], rates[i], **factory)
-                for i in range(depth)
-            )
+        with nullcontext() if device is None else torch.device(device):  # so a block need not know of devices
+            if parts.has_fixed_size(self.block):
+                self.img_size = to_2tuple(img_size)
+                self._traits = {"fixed_input_size": True, "img_size": self.img_size}  # timm reads these
+                settings["grid"] = check_grid(self.img_size, patch_size, dim, depth)
+                self.stem: Stem = PositionedStem(in_chans, dim, patch_size, make_act, make_norm, settings["grid"])
+            else:
+                self.stem = Stem(in_chans, dim, patch_size, make_act, make_norm)
+            self.blocks: Any = nn.ModuleList()
+            for index in range(depth):
+                self.blocks.append(parts.build_layer(make_block, dim, settings | {"index": index}))
+                self.blocks[index].connect(streams[index], rates[index])
+        if dtype is not None:
+            self.to(dtype)
         self.feature_info = [{"num_chs": dim, "reduction": patch_size, "module": f"blocks.{i}"} for i in range(depth)]
         self.head_drop = nn.Dropout(drop_rate)
         self.reset_classifier(num_classes, global_pool)
         self.register_state_dict_post_hook(_record_wiring)
+
+    def own_parts(self) -> dict[str, str]:
+        """Those of `block`, `act_layer` and `norm_layer` that are not the paper's, by name."""
+        return {key: getattr(self, key) for key, default in parts.DEFAULTS.items() if getattr(self, key) != default}
+
+    def weights_metadata(self) -> dict[str, object]:
+        """What weights were trained with that their shapes do not tell."""
+        return {SKIPS: list(self.skips)} | ({PARTS: self.own_parts()} if self.own_parts() else {})
 
     def run_layers(self, x: Tensor, take: list[int], depth: int, checkpointing: bool) -> tuple[Tensor, list[Tensor]]:
         """The stem and the first `depth` layers. Returns the last output, and those of the layers in `take`."""

@@ -1,23 +1,24 @@
 """The stem, and the kinds of transformation F that a FoldNet can fold."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from timm.layers import Attention, DropPath, LayerNorm, Mlp, trunc_normal_
 from torch import Tensor, nn
 
 HEAD_WIDTH, MLP_RATIO = 32, 4
+Maker = Callable[..., nn.Module]  # a module's class, or a function that builds one
 
 
 class Stem(nn.Module):
     """Patch embedding. Its output is x_0."""
 
-    def __init__(self, in_chans: int, dim: int, patch_size: int, **factory: Any) -> None:
+    def __init__(self, in_chans: int, dim: int, patch_size: int, act_layer: Maker, norm_layer: Maker) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size, **factory)
-        self.act = nn.GELU()
-        self.norm = nn.BatchNorm2d(dim, **factory)
+        self.conv = nn.Conv2d(in_chans, dim, patch_size, stride=patch_size)
+        self.act = act_layer()
+        self.norm = norm_layer(dim)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.act(self.conv(x)))  # (N, in_chans, H, W) -> (N, dim, H / patch_size, W / patch_size)
@@ -26,9 +27,11 @@ class Stem(nn.Module):
 class PositionedStem(Stem):
     """With a learnt embedding of each position, for layers that would not otherwise know where a patch is."""
 
-    def __init__(self, in_chans: int, dim: int, patch_size: int, grid: tuple[int, int], **factory: Any) -> None:
-        super().__init__(in_chans, dim, patch_size, **factory)
-        self.position = nn.Parameter(trunc_normal_(torch.empty(1, dim, *grid, **factory), std=0.5))
+    def __init__(
+        self, in_chans: int, dim: int, patch_size: int, act_layer: Maker, norm_layer: Maker, grid: tuple[int, int]
+    ) -> None:
+        super().__init__(in_chans, dim, patch_size, act_layer, norm_layer)
+        self.position = nn.Parameter(trunc_normal_(torch.empty(1, dim, *grid), std=0.5))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(self.act(self.conv(x)))
@@ -38,12 +41,12 @@ class PositionedStem(Stem):
 
 
 class ResidualBlock(nn.Module):
-    """One transformation F, which is `mix`, and the sum that follows it. It reads its skip from the stream `source`."""
+    """One transformation F, which is `mix`, and the sum that follows it."""
 
-    def __init__(self, source: int, stream: int) -> None:
-        super().__init__()
-        self.source, self.stream = source, stream
-        self.drop_path: nn.Module
+    def connect(self, streams: tuple[int, int], drop_path: float) -> None:
+        """Give the layer its place: it reads its skip from the stream `source`, and its sum becomes `stream`."""
+        self.source, self.stream = streams
+        self.drop_path = DropPath(drop_path)
 
     def mix(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -58,15 +61,14 @@ class ResidualBlock(nn.Module):
 class Layer(ResidualBlock):
     """The paper's F: a depthwise and a pointwise convolution."""
 
-    def __init__(self, dim: int, kernel_size: int, streams: tuple[int, int], drop_path: float, **factory: Any) -> None:
-        super().__init__(*streams)
-        self.depthwise = nn.Conv2d(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim, **factory)
-        self.act1 = nn.GELU()
-        self.norm1 = nn.BatchNorm2d(dim, **factory)
-        self.pointwise = nn.Conv2d(dim, dim, 1, **factory)
-        self.act2 = nn.GELU()
-        self.norm2 = nn.BatchNorm2d(dim, **factory)
-        self.drop_path = DropPath(drop_path)
+    def __init__(self, dim: int, kernel_size: int, act_layer: Maker, norm_layer: Maker) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv2d(dim, dim, kernel_size, padding=kernel_size // 2, groups=dim)
+        self.act1 = act_layer()
+        self.norm1 = norm_layer(dim)
+        self.pointwise = nn.Conv2d(dim, dim, 1)
+        self.act2 = act_layer()
+        self.norm2 = norm_layer(dim)
 
     def mix(self, x: Tensor) -> Tensor:
         x = self.norm1(self.act1(self.depthwise(x)))  # (N, dim, H, W) throughout
@@ -74,24 +76,42 @@ class Layer(ResidualBlock):
 
 
 class TokenLayer(ResidualBlock):
-    """One branch of a transformer or an MLP-Mixer. It ends in a BatchNorm, as the paper's F does."""
+    """One branch of a transformer or an MLP-Mixer. It ends in a norm, as the paper's F does.
+
+    Layers with an even `index` mix positions in the way that `kind` names, and the others mix channels.
+    """
 
     def __init__(
-        self, kind: str, dim: int, tokens: int, streams: tuple[int, int], drop_path: float, **factory: Any
+        self, dim: int, kind: str, index: int, grid: tuple[int, int], act_layer: Maker, norm_layer: Maker
     ) -> None:
-        super().__init__(*streams)
-        self.across_tokens = kind == "mlp"
-        self.norm1 = LayerNorm(dim, **factory)
+        super().__init__()
+        self.across_tokens = kind == "mlp" and index % 2 == 0
+        self.norm1 = LayerNorm(dim)
         self.mixer: nn.Module
-        if kind == "attention":
-            heads = max(n for n in range(1, math.ceil(dim / HEAD_WIDTH) + 1) if dim % n == 0)
-            self.mixer = Attention(dim, heads, qkv_bias=True, **factory)
+        if index % 2:
+            self.mixer = Mlp(dim, MLP_RATIO * dim, act_layer=act_layer)
+        elif self.across_tokens:
+            self.mixer = Mlp(math.prod(grid), dim, act_layer=act_layer)
         else:
-            self.mixer = Mlp(tokens, dim, **factory) if kind == "mlp" else Mlp(dim, MLP_RATIO * dim, **factory)
-        self.norm2 = nn.BatchNorm2d(dim, **factory)
-        self.drop_path = DropPath(drop_path)
+            heads = max(n for n in range(1, math.ceil(dim / HEAD_WIDTH) + 1) if dim % n == 0)
+            self.mixer = Attention(dim, heads, qkv_bias=True)
+        self.norm2 = norm_layer(dim)
 
     def mix(self, x: Tensor) -> Tensor:
         tokens = self.norm1(x.flatten(2).transpose(1, 2))  # (N, dim, H, W) -> (N, H * W, dim)
         mixed = self.mixer(tokens.transpose(1, 2)) if self.across_tokens else self.mixer(tokens).transpose(1, 2)
         return self.norm2(mixed.reshape(x.shape))
+
+
+class CustomLayer(ResidualBlock):
+    """Any module as F."""
+
+    def __init__(self, branch: nn.Module) -> None:
+        super().__init__()
+        self.branch = branch
+
+    def mix(self, x: Tensor) -> Tensor:
+        out = self.branch(x)
+        # The sum would broadcast some other shapes without a word.
+        torch._assert(out.shape == x.shape, "a block must return the shape that it is given, (N, dim, H, W)")
+        return out

@@ -42,7 +42,7 @@ def _load_checkpoint(original: Callable[..., object], model: nn.Module, path: st
         return original(model, path)
 
     def checked(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-        return provenance.check_wiring(state, model, provenance.of_file(Path(path)))
+        return provenance.check(state, model, provenance.of_file(Path(path)))
 
     return original(model, path, filter_fn=checked)
 

@@ -1,6 +1,7 @@
 """The wiring that weights were trained with. They fit any wiring of their size, and answer wrongly in all the others.
+The same goes for an activation, and for some blocks and norms.
 
-The tensors do not tell, so it is read from what comes with them: the metadata of a state dict or a safetensors file,
+The tensors do not tell, so this is read from what comes with them: the metadata of a state dict or a safetensors file,
 the arguments in a checkpoint of timm's `train.py`, or the `config.json` of their folder or Hub repo.
 """
 
@@ -8,6 +9,7 @@ import json
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -17,26 +19,40 @@ from torch import Tensor, nn
 from timm_foldnet import private
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
-from timm_foldnet.models import weights
+from timm_foldnet.models import parts, weights
 from timm_foldnet.models.config import check_size, parse_name
-from timm_foldnet.models.foldnet import SKIPS, FoldNet
+from timm_foldnet.models.foldnet import PARTS, SKIPS, FoldNet
 
 # The files that a config.json speaks for. Any other file in its folder may be of another model.
 DESCRIBED_FILES = (weights.WEIGHTS, "pytorch_model.bin", "pytorch_model.pth", "model.pth")
 
-Skips = list[int] | None  # None where the source does not say
+
+class Trained(NamedTuple):
+    skips: list[int]
+    parts: Mapping[str, object]  # by keyword. One that is left out is the paper's
 
 
-def check_wiring(state: dict[str, Tensor], model: nn.Module, trained: Skips) -> dict[str, Tensor]:
-    """Return `state`, unless `model` is wired otherwise than `trained`."""
-    trained = trained or _of_shipped_tensors(state) or []
-    for part in model.modules():
-        # Another depth is left to the check of the shapes.
-        if isinstance(part, FoldNet) and part.skips[: len(trained)] != trained[: len(part.skips)]:
+Found = Trained | None  # None where the source does not say
+
+
+def check(state: dict[str, Tensor], model: nn.Module, trained: Found) -> dict[str, Tensor]:
+    """Return `state`, unless `model` is wired otherwise than `trained`, or lacks a part that it had.
+
+    A part that the caller has chosen stands, as when timm's weights are fine-tuned with another activation.
+    """
+    skips, own_parts = trained or _of_shipped_tensors(state) or Trained([], {})
+    for net in (module for module in model.modules() if isinstance(module, FoldNet)):
+        if net.skips[: len(skips)] != skips[: len(net.skips)]:  # another depth is left to the check of the shapes
             raise FoldNetError(
-                f"these weights were trained with another wiring, {_as_keyword(trained)}. Build the model with that, "
+                f"these weights were trained with another wiring, {_as_keyword(skips)}. Build the model with that, "
                 "or to rewire them on purpose, copy them over with load_state_dict"
             )
+        for key, default in parts.DEFAULTS.items():
+            if getattr(net, key) == default != own_parts.get(key, default):
+                raise FoldNetError(
+                    f"these weights were trained with {key}={own_parts[key]!r}. Build the model with that, "
+                    "or to change it on purpose, copy them over with load_state_dict"
+                )
     return state
 
 
@@ -45,7 +61,7 @@ def _as_keyword(skips: list[int]) -> str:
     return next((f"fold={fold}" for fold in folds), f"skips={skips}")
 
 
-def of_source(cfg: PretrainedCfg, cache_dir: str | Path | None) -> Skips:
+def of_source(cfg: PretrainedCfg, cache_dir: str | Path | None) -> Found:
     """The wiring of the weights that timm loads for `cfg`."""
     kind, place = private.resolve_pretrained_source(vars(cfg))
     if kind == "state_dict":
@@ -60,29 +76,34 @@ def of_source(cfg: PretrainedCfg, cache_dir: str | Path | None) -> Skips:
     return of_file(Path(place))
 
 
-def of_file(path: Path) -> Skips:
+def of_file(path: Path) -> Found:
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
-            skips = json.loads((file.metadata() or {}).get(SKIPS, "null"))
+            metadata = file.metadata() or {}
+        found = _of_metadata({key: json.loads(metadata[key]) for key in (SKIPS, PARTS) if key in metadata})
     else:  # as timm reads it: tensors and plain values only
-        skips = _of_checkpoint(private.torch_load(str(path), weights_only=True, mmap=zipfile.is_zipfile(path)))
-    return skips or (_of_folder(path.parent) if path.name in DESCRIBED_FILES else None)
+        found = _of_checkpoint(private.torch_load(str(path), weights_only=True, mmap=zipfile.is_zipfile(path)))
+    return found or (_of_folder(path.parent) if path.name in DESCRIBED_FILES else None)
 
 
-def _of_state(state: object) -> Skips:
+def _of_metadata(metadata: Mapping[str, Any]) -> Found:
+    return Trained(metadata[SKIPS], metadata.get(PARTS, {})) if SKIPS in metadata else None
+
+
+def _of_state(state: object) -> Found:
     by_module = getattr(state, "_metadata", {})
-    return next((metadata[SKIPS] for metadata in by_module.values() if SKIPS in metadata), None)
+    return next(filter(None, map(_of_metadata, by_module.values())), None)
 
 
-def _of_checkpoint(checkpoint: Mapping[str, object]) -> Skips:
+def _of_checkpoint(checkpoint: Mapping[str, object]) -> Found:
     """A state dict, or a dict that holds one."""
     for state in (checkpoint, *(checkpoint.get(key) for key in ("state_dict", "model"))):
-        if skips := _of_state(state):
-            return skips
+        if found := _of_state(state):
+            return found
     return of_arguments(str(checkpoint.get("arch")), getattr(checkpoint.get("args"), "model_kwargs", None) or {})
 
 
-def _of_folder(folder: Path) -> Skips:
+def _of_folder(folder: Path) -> Found:
     try:
         _, architecture, arguments = private.load_model_config_from_path(folder)
     except (FileNotFoundError, KeyError):  # it has no config.json, or that of another library
@@ -90,7 +111,7 @@ def _of_folder(folder: Path) -> Skips:
     return of_arguments(architecture, arguments)
 
 
-def _of_repo(repo: str, cache_dir: str | Path | None) -> Skips:
+def _of_repo(repo: str, cache_dir: str | Path | None) -> Found:
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
@@ -106,25 +127,26 @@ def _of_repo(repo: str, cache_dir: str | Path | None) -> Skips:
     return of_arguments(architecture, arguments)
 
 
-def of_arguments(architecture: str, arguments: Mapping[str, object]) -> Skips:
+def of_arguments(architecture: str, arguments: Mapping[str, object]) -> Found:
     size = parse_name(architecture.partition(".")[0])
     if size is None:
         return None
     if isinstance(skips := arguments.get("skips"), list | tuple):
-        return list(skips)
+        return Trained(list(skips), arguments)
     size |= {key: value for key, value in arguments.items() if key in size and isinstance(value, int)}
     check_size(**size)
-    return skip_sources(size["fold"], size["depth"])
+    return Trained(skip_sources(size["fold"], size["depth"]), arguments)
 
 
-def _of_shipped_tensors(state: Mapping[str, Tensor]) -> Skips:
+def _of_shipped_tensors(state: Mapping[str, Tensor]) -> Found:
     """Recognise a copy of shipped weights by the last BatchNorm's statistics, which any training would change."""
     for name in weights.shipped():
-        skips, path = of_arguments(name, {}) or [], weights.HUB / name / weights.WEIGHTS
-        key = f"blocks.{len(skips) - 1}.norm2.running_var"
+        found, path = of_arguments(name, {}), weights.HUB / name / weights.WEIGHTS
+        assert found is not None
+        key = f"blocks.{len(found.skips) - 1}.norm2.running_var"
         if key in state and path.is_file():
             with safe_open(path, "pt") as file:
                 ours = file.get_tensor(key)
             if torch.equal(state[key].to(ours), ours):
-                return skips
+                return found
     return None

@@ -29,6 +29,7 @@ from timm_foldnet.models.features import FoldNetFeatures
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.growth import grown_state
 from timm_foldnet.models.interface import TimmModel
+from timm_foldnet.models.resampling import with_patch_size
 from timm_foldnet.paper import EXPERIMENTS
 from timm_foldnet.private import mark_as_loaded, resolve_pretrained_cfg
 
@@ -89,11 +90,13 @@ def _create(
     if pretrained:
         cfg, is_shipped = weights.checked_source(name, cfg, kwargs.get("cache_dir"))
 
-    def checked(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    def checked(state: dict[str, Tensor], model: FoldNet) -> dict[str, Tensor]:
         trained = (
             provenance.of_arguments(name, {}) if is_shipped else provenance.of_source(cfg, kwargs.get("cache_dir"))
         )
-        return provenance.check_wiring(weights.fitted(state, model), model, trained)
+        size_to_scale = {} if "input_size" in (pretrained_cfg_overlay or {}) else model.pretrained_cfg
+        state = with_patch_size(provenance.check(state, model, trained), size_to_scale, model.patch_size)
+        return weights.fitted(state, model)
 
     depth = kwargs["depth"]
     quarters = sorted({-(-depth * quarter // 4) - 1 for quarter in (1, 2, 3, 4)}) if isinstance(depth, int) else []
@@ -118,13 +121,18 @@ def _create(
 
 
 def grow(model: nn.Module, name: str, **kwargs: Any) -> TimmModel:
-    """A new model of the larger size `name` that computes what `model` does. `kwargs` go to `timm.create_model`."""
+    """A new model of the larger size `name` that computes what `model` does.
+
+    `kwargs` go to `timm.create_model`. Another `patch_size` resamples the stem, as it does there.
+    """
     if not isinstance(model, FoldNet):
         raise TypeError(f"expected a FoldNet, got {type(model).__name__}")
-    if special := (model_args(model).keys() | kwargs.keys()) & {"skips", "block"}:
+    # A norm across channels would change with the width.
+    if special := (model_args(model).keys() | kwargs.keys()) & {"skips", "block", "norm_layer"}:
         raise FoldNetError(f"only the paper's wiring and layers can grow, and this model has its own {min(special)}")
     register(name)
-    kept = {key: getattr(model, key) for key in ("kernel_size", "patch_size", "in_chans", "num_classes")}
+    kept = {key: getattr(model, key) for key in ("kernel_size", "in_chans", "num_classes", "act_layer")}
+    kept["patch_size"] = kwargs.pop("patch_size", model.patch_size)
     fields = (*weights.DATA_FIELDS, "num_classes", "label_names", "label_descriptions", "license")
     cfg = {key: value for key, value in getattr(model, "pretrained_cfg", {}).items() if key in fields}
     like = model.stem.conv.weight
@@ -141,7 +149,9 @@ def grow(model: nn.Module, name: str, **kwargs: Any) -> TimmModel:
         raise FoldNetError(
             f"growing keeps the folding length, and {name} does not have {model.fold}. Choose one that does"
         )
-    larger.load_state_dict(grown_state(model.state_dict(), larger))
+    state = with_patch_size(model.state_dict(), larger.pretrained_cfg, larger.patch_size)
+    larger.load_state_dict(grown_state(state, larger))
+    refresh_cfg(larger)
     return larger.train(model.training)
 
 

@@ -20,8 +20,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
+from timm_foldnet.models import parts
 from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, model_args, parse_name
-from timm_foldnet.models.foldnet import SKIPS, FoldNet
+from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.registry import register
 from timm_foldnet.models.weights import CONFIG, DATA_FIELDS, WEIGHTS
@@ -61,7 +62,7 @@ class Config:
 
 
 @contextmanager
-def _one_line_errors(source: str) -> Iterator[None]:
+def one_line_errors(source: str) -> Iterator[None]:
     try:
         yield
     except FoldNetError:
@@ -82,7 +83,7 @@ def read_config(source: str) -> Config:
     """The config of a name, folder or Hub repo. A FoldNet of any size becomes known to timm."""
     name, cfg, arguments = timm_name(source), None, {}
     architecture = name.partition(".")[0]
-    with _one_line_errors(source):
+    with one_line_errors(source):
         if folder := folder_of(source):
             config = read_json(folder / CONFIG)
             check_version(folder / CONFIG, config.get("foldnet_format_version", FORMAT_VERSION), FORMAT_VERSION)
@@ -108,7 +109,7 @@ def create(source: str, pretrained: bool, **kwargs: Any) -> TimmModel:
     config, folder = read_config(source), folder_of(source)
     if pretrained and folder and not (folder / WEIGHTS).is_file():
         raise FoldNetError(f"{folder} has no {WEIGHTS}. Copy the whole folder, or finish its training")
-    with _one_line_errors(source):
+    with one_line_errors(source):
         if has_own_weights(source) and not parse_name(config.architecture):  # a FoldNet checks its own size
             classes = config.pretrained_cfg.get("num_classes")
             _check_foreign_size(config.architecture, {"num_classes": classes, **config.model_args})
@@ -154,16 +155,19 @@ def _config_of(model: TimmModel) -> dict[str, Any]:
     labels, data_config = label_names(model) or [], {key: cfg[key] for key in DATA_FIELDS if key in cfg}
     if cfg["architecture"] == CUSTOM:
         return {"architecture": CUSTOM, "label_names": labels, "pretrained_cfg": data_config}
+    # timm has noted the classes that were given, which JSON cannot hold.
+    names = {key: getattr(model, key) for key in parts.DEFAULTS} if isinstance(model, FoldNet) else None
     with TemporaryDirectory() as scratch:
         path = Path(scratch) / CONFIG
-        save_config_for_hf(model, str(path), {"label_names": labels}, data_config=data_config)
+        save_config_for_hf(model, str(path), {"label_names": labels}, names, data_config)
         config = json.loads(path.read_bytes())
     nested = config["pretrained_cfg"]
     for stale in ("label_names", "label_descriptions", "tag", "description"):
         nested.pop(stale, None)
     del config["model_args"]["num_classes"]  # transformers passes it too, and the two would collide
     if isinstance(model, FoldNet):
-        config["model_args"] |= model_args(model)
+        noted = {key: value for key, value in config["model_args"].items() if key not in parts.DEFAULTS}
+        config["model_args"] = noted | model_args(model)
         config["incoherence"] = nested.pop("incoherence")  # timm rejects fields that it does not know in there
         nested["pool_size"] = [side // model.patch_size for side in cfg["input_size"][1:]]
     elif isinstance(cfg, CfgWithIncoherence):
@@ -186,8 +190,9 @@ def save_model(model: TimmModel, folder: Path, half: bool = False) -> None:
         for key, value in model.state_dict().items()
     }
     folder.mkdir(parents=True, exist_ok=True)
-    wiring = {SKIPS: json.dumps(model.skips)} if isinstance(model, FoldNet) else {}
-    write_bytes(folder / WEIGHTS, _safetensors(state, {"format": "pt", **wiring}))
+    facts = model.weights_metadata() if isinstance(model, FoldNet) else {}
+    metadata = {"format": "pt"} | {key: json.dumps(value) for key, value in facts.items()}
+    write_bytes(folder / WEIGHTS, _safetensors(state, metadata))
     save_config(model, folder)
 
 

@@ -93,6 +93,6 @@ def fitted(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     if wrong:
         raise FoldNetError(
             f"the weights do not fit this model: {len(wrong)} tensors are missing, extra or of another shape, "
-            f"such as {wrong[0]}. Load them without changing dim, depth, kernel_size or patch_size"
+            f"such as {wrong[0]}. Load them without changing dim, depth, kernel_size, block or norm_layer"
         )
     return state

@@ -71,7 +71,7 @@ class Runtime:
         The default ignores the compiler's cache, so that a rerun takes the same path.
         """
         wanted = self.fast_path
-        if wanted is None and isinstance(model, FoldNet) and model.block == "conv":
+        if wanted is None and isinstance(model, FoldNet) and not model.own_parts():
             work = images * math.prod(input_size[1:]) / model.patch_size**2 * model.num_features * len(model.blocks)
             wanted = work > _BREAK_EVEN.get((self.device.type, training), math.inf)
         if wanted:

@@ -15,7 +15,7 @@ from timm_foldnet.data.sources import locate
 from timm_foldnet.data.splits import Subset
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.inference.trained import describe_inputs, model_preprocessing
-from timm_foldnet.models import storage
+from timm_foldnet.models import parts, storage
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.modules import mark_if_custom
 from timm_foldnet.options import DataOptions, flag
@@ -81,8 +81,8 @@ def _asked(options: TrainOptions) -> dict[str, Any]:
     model = {} if options.model is None else {"model": model_name(options.model).removeprefix("local-dir:")}
     asked = model | options.given(RunOptions) | options.given(DataOptions) | options.given(Recipe)
     try:
-        return json.loads(json.dumps(asked))
-    except TypeError as error:
+        return json.loads(json.dumps(asked, default=parts.name_of))
+    except (TypeError, ValueError) as error:
         raise FoldNetError(f"model_kwargs cannot be saved ({error}). Build the module, and pass that") from error
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from timm_foldnet.data import augment
 from timm_foldnet.data.loading import Loader, to_device
+from timm_foldnet.models.foldnet import PATCH_SIZE
 from timm_foldnet.training import schedule
 from timm_foldnet.training.recipes import Recipe
 
@@ -51,6 +52,7 @@ class Batches:
     seed: int
     rank: int = 0
     ranks: int = 1
+    patch_size: int = PATCH_SIZE
 
     @property
     def images_per_step(self) -> int:
@@ -59,6 +61,10 @@ class Batches:
     @property
     def steps_per_epoch(self) -> int:
         return schedule.steps_per_epoch(self.recipe, len(self.loader.subset))
+
+    def size_at(self, done: float) -> tuple[int, int]:
+        """The size of the images when this share of the steps is over."""
+        return schedule.image_size(self.recipe, self.size, done, self.patch_size)
 
     def starting_at(self, step: int) -> Generator[Batch]:
         """This process's batch for each forward pass from `step` to the end."""
@@ -83,7 +89,7 @@ class Batches:
         images = self.loader.preprocessing.normalise(pixels)
         if recipe.crop_scale < 1:
             images = augment.resized_crop(images, to_device(draw.crops, device), recipe.crop_scale, self.size)
-        images = augment.resize(images, schedule.image_size(recipe, self.size, draw.done))
+        images = augment.resize(images, self.size_at(draw.done))
         if recipe.rotate:
             images = augment.rotate(images, to_device(recipe.rotate * draw.turns, device))
         if recipe.noise:

@@ -14,7 +14,6 @@ from rich.progress import BarColumn, Progress
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.progress import duration, is_silenced, say
 from timm_foldnet.run_folder.folder import RunFolder
-from timm_foldnet.training import schedule
 from timm_foldnet.training.batches import Batches
 from timm_foldnet.training.data import TrainingData
 from timm_foldnet.training.settings import Settings
@@ -54,7 +53,7 @@ def announce(
 class Display:
     def __init__(self, batches: Batches, steps: int) -> None:
         self.batches, self.steps = batches, steps
-        self.areas = [math.prod(schedule.image_size(batches.recipe, batches.size, i / 100)) for i in range(100)]
+        self.areas = [math.prod(batches.size_at(i / 100)) for i in range(100)]
         self.marks: deque[tuple[float, int]] = deque(maxlen=30)  # the time at each of the latest steps
         self.live = sys.stderr.isatty() and not is_silenced()
         self.bar = Progress(

@@ -18,6 +18,7 @@ import psutil
 import torch
 from filelock import FileLock, Timeout
 
+from timm_foldnet import user_code
 from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.data.in_memory import as_dataset
 from timm_foldnet.errors import FoldNetError, Interrupted
@@ -94,7 +95,8 @@ def work_through(jobs: Sequence[Job], folder: Path, queue: QueueOptions) -> None
     if queue.processes == 1:
         return _take_jobs(jobs, folder, queue)
     spawn = multiprocessing.get_context("spawn")
-    workers = [spawn.Process(target=_worker, args=(jobs, folder, queue)) for _ in range(queue.processes or 1)]
+    arguments = jobs, folder, queue, user_code.imported
+    workers = [spawn.Process(target=_worker, args=arguments) for _ in range(queue.processes or 1)]
     received: list[int] = []
 
     def pass_on(number: int) -> None:
@@ -118,9 +120,11 @@ def work_through(jobs: Sequence[Job], folder: Path, queue: QueueOptions) -> None
         )
 
 
-def _worker(jobs: Sequence[Job], folder: Path, queue: QueueOptions) -> None:
+def _worker(jobs: Sequence[Job], folder: Path, queue: QueueOptions, imports: list[Path]) -> None:
     follow_parent(partial(os.kill, os.getpid(), signal.SIGTERM))  # on which a run saves
     keep_freed_memory()
+    for path in imports:
+        user_code.import_file(path)
     try:
         with suppress(Interrupted):
             _take_jobs(jobs, folder, queue)

@@ -16,6 +16,7 @@ from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.fast.replay import Replay
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.interface import TimmModel, head_modules
+from timm_foldnet.models.parts import BUILT_IN_BLOCKS
 from timm_foldnet.models.recompute import PreservedBuffers
 from timm_foldnet.run_folder.checkpoint import State
 from timm_foldnet.runtime.context import Runtime
@@ -54,7 +55,8 @@ class Learner:
         self.wrapped, self.optimizer = self.accelerator.prepare(model, optimizer)
         # In the other cases the host takes part in a pass, or may.
         alone = runtime.processes == recipe.grad_accum_steps == 1 and not self.accelerator.scaler
-        recordable = isinstance(model, FoldNet) and not model.grad_checkpointing and self.wrapped is model
+        known = isinstance(model, FoldNet) and model.block in BUILT_IN_BLOCKS
+        recordable = known and not model.grad_checkpointing and self.wrapped is model
         self.replay = Replay(model) if runtime.device.type == "cuda" and alone and recordable else None
 
     @property

@@ -84,7 +84,7 @@ class Loop:
         """While images are still small, the model is scored at the size that it has been learning."""
         self.learner.share_statistics()
         done = 1 if self.state.step == self.steps else (self.state.step - 1) / self.steps
-        size = schedule.image_size(self.recipe, self.batches.size, done)
+        size = self.batches.size_at(done)
         outcomes = classify(self.learner.latest, self.validation, self.runtime, size=size)
         self._require_finite(math.isfinite(outcomes.losses.sum()), f"{self.validation.subset.name} loss")
         return Scores.of(

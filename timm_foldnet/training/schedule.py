@@ -1,11 +1,11 @@
 """The learning rate and the image size, as pure functions of the step."""
 
 import math
-from collections import Counter
 
 from timm_foldnet.training.recipes import Recipe
 
 CYCLE_FLOOR = 0.05  # of the peak learning rate
+SMALLEST_SIDE = 16
 
 
 def steps_per_epoch(recipe: Recipe, images: int) -> int:
@@ -31,17 +31,13 @@ def lr_factor(recipe: Recipe, step: int, epoch_steps: int) -> float:
     return 1 - done if recipe.sched == "linear" else (1 + math.cos(math.pi * done)) / 2
 
 
-def image_size(recipe: Recipe, full: tuple[int, int], done: float) -> tuple[int, int]:
-    """The size of training images when the share `done` of the steps is over. It rises by eighths."""
+def image_size(recipe: Recipe, full: tuple[int, int], done: float, patch_size: int) -> tuple[int, int]:
+    """The size of training images when the share `done` of the steps is over. It rises by eighths, in whole patches."""
     if done >= recipe.full_size_at or recipe.start_scale == 1:
         return full
     rises = math.ceil(8 * (1 - recipe.start_scale))
     scale = recipe.start_scale + int(rises * done / recipe.full_size_at) / 8
-    height, width = (min(side, max(16, 2 * round(side * scale / 2))) for side in full)
+    unit = max(2, patch_size)
+    fewest = max(2, math.ceil(SMALLEST_SIDE / unit))
+    height, width = (min(side, unit * max(fewest, round(side * scale / unit))) for side in full)
     return height, width
-
-
-def size_shares(recipe: Recipe, full: tuple[int, int]) -> dict[tuple[int, int], float]:
-    """The share of the steps at each image size, the smallest first."""
-    counts = Counter(image_size(recipe, full, percent / 100) for percent in range(100))
-    return {size: count / 100 for size, count in counts.items()}

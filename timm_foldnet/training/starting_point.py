@@ -15,11 +15,12 @@ from timm_foldnet.data.labels import positions
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.files import read_json
 from timm_foldnet.inference.trained import ModelSource, run_folder_of, say_if_unfinished
-from timm_foldnet.models import storage
+from timm_foldnet.models import parts, storage
 from timm_foldnet.models.config import parse_name
-from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.foldnet import PATCH_SIZE, FoldNet
 from timm_foldnet.models.interface import TimmModel, output_layers
 from timm_foldnet.models.modules import adopt, has_known_size
+from timm_foldnet.models.resampling import scaled_size
 from timm_foldnet.models.weights import IMAGENET_LICENSE, RECORD, shipped
 from timm_foldnet.run_folder.folder import RunFolder
 from timm_foldnet.training.options import DEFAULT_MODEL, TrainOptions
@@ -60,15 +61,26 @@ class StartingPoint:
             if options.model_kwargs or options.drop or options.drop_path:
                 raise FoldNetError("model_kwargs, drop and drop_path are for building a model. Set them on the module")
             is_foldnet, pretrained = isinstance(module, FoldNet), options.pretrained is not False
-            any_size = is_foldnet and module.block == "conv"
+            any_size = is_foldnet and not hasattr(module, "img_size")
             run = run_folder_of(source)
             return cls(model_name(source), pretrained, module.pretrained_cfg, {}, is_foldnet, any_size, run, module)
         config, run = storage.read_config(source), run_folder_of(source)
         say_if_unfinished(run)
         is_foldnet = parse_name(config.architecture) is not None
-        any_size = is_foldnet and (config.model_args | kwargs).get("block", "conv") == "conv"
         pretrained = bool(options.pretrained) or storage.has_own_weights(source)
-        return cls(model_name(source), pretrained, config.pretrained_cfg, kwargs, is_foldnet, any_size, run)
+        cfg, any_size = config.pretrained_cfg, False
+        if is_foldnet:
+            with storage.one_line_errors(source):
+                any_size = not parts.has_fixed_size(parts.name_of((config.model_args | kwargs).get("block", "conv")))
+                if pretrained and "patch_size" in kwargs:  # its stem will be resampled
+                    channels, *size = cfg["input_size"]
+                    old_patch = config.model_args.get("patch_size", PATCH_SIZE)
+                    cfg = cfg | {"input_size": (channels, *scaled_size(size, old_patch, kwargs["patch_size"]))}
+        elif any(map(callable, kwargs.values())):
+            raise FoldNetError(
+                "a class in model_kwargs cannot be saved for this model. Build the module, and pass that"
+            )
+        return cls(model_name(source), pretrained, cfg, kwargs, is_foldnet, any_size, run)
 
     @property
     def own_size(self) -> tuple[int, int]:
@@ -125,10 +137,13 @@ def dropout_arguments(recipe: Recipe) -> dict[str, float | None]:
 
 @torch.no_grad()
 def _initialise(model: FoldNet, recipe: Recipe) -> None:
-    """Layers that start quiet, with filters that pass a pixel on, learn faster."""
+    """Layers that start quiet, with filters that pass a pixel on, learn faster. A user's block stays as it is."""
+    if model.block not in parts.BUILT_IN_BLOCKS:
+        return
     centre = model.kernel_size // 2
     for layer in model.blocks:
-        layer.get_parameter("norm2.weight").fill_(recipe.branch_gain)
+        if (gain := getattr(layer.norm2, "weight", None)) is not None:
+            gain.fill_(recipe.branch_gain)
         if model.block == "conv":
             layer.get_parameter("depthwise.weight")[:, :, centre, centre] += recipe.identity_gain
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from contextlib import ExitStack, closing
 from copy import deepcopy
 from dataclasses import asdict, replace
@@ -19,6 +20,7 @@ from timm_foldnet.inference.calibration import Calibration
 from timm_foldnet.inference.evaluation import score_model
 from timm_foldnet.inference.scoring import Scores
 from timm_foldnet.models import storage
+from timm_foldnet.models.foldnet import PATCH_SIZE, FoldNet
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.weights import WEIGHTS
 from timm_foldnet.progress import duration, say
@@ -26,7 +28,7 @@ from timm_foldnet.run_folder.checkpoint import State, read_checkpoint
 from timm_foldnet.run_folder.folder import ARGS, CURVES, RUN, RunFolder
 from timm_foldnet.runtime.context import Runtime
 from timm_foldnet.runtime.stopping import Stop, catching_signals
-from timm_foldnet.training import range_test, schedule
+from timm_foldnet.training import range_test
 from timm_foldnet.training.batches import Batches
 from timm_foldnet.training.data import TrainingData
 from timm_foldnet.training.display import announce
@@ -129,7 +131,8 @@ class Trainer:
         self._choose_execution(model, 10 * batches.steps_per_epoch, state)
         learner, seconds, done = self._learner(model, recipe, state), 0.0, 0.0
         together = 3 if self.runtime.device.type == "cuda" else 1  # a GPU overlaps a step with the next one's launch
-        for share in schedule.size_shares(recipe, self.size).values():
+        for percents in Counter(batches.size_at(percent / 100) for percent in range(100)).values():
+            share = percents / 100  # of the steps, at this size
             times: list[float] = []
             with closing(batches.starting_at(round(100 * done) * batches.steps_per_epoch)) as stream:
                 for _ in range(3):  # the first round compiles and fills the allocator
@@ -172,8 +175,9 @@ class Trainer:
         return 5 * (time.perf_counter() - started) if self.runtime.device.type == "cpu" else 0.0
 
     def _batches(self, recipe: Recipe) -> Batches:
-        rank = self.runtime.accelerator.process_index
-        return Batches(self.data.train, self.size, recipe, self.settings.seed, rank, self.runtime.processes)
+        rank, ranks = self.runtime.accelerator.process_index, self.runtime.processes
+        patch_size = self.model.patch_size if isinstance(self.model, FoldNet) else PATCH_SIZE
+        return Batches(self.data.train, self.size, recipe, self.settings.seed, rank, ranks, patch_size)
 
     def _learner(self, model: TimmModel, recipe: Recipe, state: State) -> Learner:
         return Learner(model, self.task, recipe, self.runtime, self.settings.seed, state.grad_checkpointing)

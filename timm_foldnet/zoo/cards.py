@@ -174,6 +174,11 @@ def repo_card(record: Record, repo: str | None = None) -> str:
         + (f" FoldNet is from the paper *{PAPER}*." if record["incoherence"] else ""),
         f"It was fine-tuned from {text(record['base_model'])}." if record.get("base_model") else "",
         _classes(record["labels"]) if "labels" in record else "",
+        *(
+            f"It has a part of its author's own, {text(name)}, whose code is not in this repo. "
+            "Pass that to `timm_foldnet.register_block` before you load the model."
+            for name in record.get("blocks_to_register", ())
+        ),
         _code(usage, "python"),
         "## Results",
         _results(record),

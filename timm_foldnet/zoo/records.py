@@ -10,7 +10,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.interface import TimmModel
+from timm_foldnet.models.parts import must_be_registered
 from timm_foldnet.models.weights import CONFIG, FORMAT_VERSION, WEIGHTS, sha256
 from timm_foldnet.run_folder import format1
 from timm_foldnet.run_folder.checkpoint import epochs_since_best
@@ -77,11 +79,13 @@ def describe_run(folder: Path, model: TimmModel, name: str) -> Record:
         row = history[-1 - ((settings["training"]["patience"] and epochs_since_best(history, side)) or 0)]
         scores = {key: row[f"eval_{key}"] for key in ("top1", "top5", "loss", "samples")}
         result = {"scores": scores | {"split": settings["split"]}, "calibration": None}
+    own_parts = model.own_parts() if isinstance(model, FoldNet) else {}
     return {
         **describe_model(model),
         "name": name,
         "labels": model.pretrained_cfg["label_names"],
         "base_model": model.base_model,
+        "blocks_to_register": list(filter(must_be_registered, own_parts.values())),
         "data": {
             "title": settings["dataset"],
             "split": result["scores"]["split"],

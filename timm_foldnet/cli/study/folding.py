@@ -14,7 +14,6 @@ from functools import partial
 from timm_foldnet.cli import arguments
 from timm_foldnet.cli.study import common
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.models.config import BLOCKS
 from timm_foldnet.progress import say
 from timm_foldnet.studies import folder as store
 from timm_foldnet.studies.folding.design import FIXED, PRESETS, crossed, estimate, trials
@@ -54,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]0,0,1",
         help="custom wirings to add, each with d = 1",
     )
-    add("--block", choices=BLOCKS, help="the kind of layer (default: conv)")
+    add("--block", metavar="NAME", help="conv (the default), attention, mlp, or one that --import registers")
     add("--seeds", type=arguments.positive, metavar="N", help="runs of each model")
 
 

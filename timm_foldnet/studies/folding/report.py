@@ -25,7 +25,7 @@ METHOD = (
 def report(folder: Path) -> str:
     """Write report.md, the table of runs and the plots from the results there are. Returns the report."""
     study, design = store.read_study(folder), read_design(folder)
-    runs, parts = finished_runs(design, folder), [f"The layers are of the kind {design.block}. {METHOD}"]
+    runs, parts = finished_runs(design, folder), [f"The layers are of the kind {as_text(design.block)}. {METHOD}"]
     custom = {cell.label: cell.wiring for cell in design.cells() if not isinstance(cell.wiring, int)}
     if custom:
         parts += [table(["wiring", "skips"], ((label, ",".join(map(str, s))) for label, s in custom.items()))]
