@@ -6,9 +6,22 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from benchmarks import commands, graphs, growth, harness, inference, memory, photos, planning, recipe, report, steps
+from benchmarks import (
+    commands,
+    graphs,
+    growth,
+    harness,
+    inference,
+    memory,
+    patches,
+    photos,
+    planning,
+    recipe,
+    report,
+    steps,
+)
 
-NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"scaling", "predict"}}
+NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"scaling", "predict", "patches"}}
 
 
 def main() -> None:
@@ -29,6 +42,7 @@ def main() -> None:
             args.tiny_imagenet.resolve(), work / "predict", args.timm / "inference.py"
         ),
         "growth": lambda: growth.measure(args.data, work / "growth"),
+        "patches": lambda: patches.measure(args.data, str(args.tiny_imagenet)),
         "families": graphs.families,
         "incoherence": graphs.speed,
         "planning": planning.measure,
@@ -36,7 +50,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}, or all (which leaves out gpu)")
-    parser.add_argument("--data", default="cifar10", help="CIFAR-10, for data, accuracy and recipe")
+    parser.add_argument("--data", default="cifar10", help="CIFAR-10, for the parts that train or score")
     parser.add_argument("--tiny-imagenet", type=Path, metavar="DIR", help="Tiny ImageNet as downloaded")
     parser.add_argument("--timm", type=Path, metavar="DIR", help="a checkout of timm, for its scripts")
     parser.add_argument("--work", type=Path, metavar="DIR", help="for run folders (default: a temporary folder)")

@@ -1,7 +1,7 @@
-"""Run timm's own model tests on FoldNet: python -m benchmarks.conformance TIMM_SDIST_FOLDER [PATTERN...]
+"""Run timm's own model tests on our models: python -m benchmarks.conformance TIMM_SDIST_FOLDER [PATTERN...]
 
 timm's suite collects its cases from `timm.list_models`, partly by the names of timm's own modules. Here that
-function lists FoldNets only, for those cases too, and the count of tests that really ran is printed.
+function lists ours only, for those cases too, and the count of tests that really ran is printed.
 """
 
 import sys
@@ -15,13 +15,15 @@ import timm
 
 import timm_foldnet  # noqa: F401
 
+OURS = ("foldnet*", "base_*")
 
-class OnlyFoldNet:
+
+class OnlyOurs:
     def __init__(self) -> None:
         self.outcomes: Counter[tuple[str, str]] = Counter()
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        items[:] = [item for item in items if "[" in item.name and "foldnet" in item.name]
+        items[:] = [item for item in items if any(fnmatch(item.name, f"*[[-]{ours}") for ours in OURS)]
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.when == "call" or report.outcome != "passed":
@@ -31,12 +33,12 @@ class OnlyFoldNet:
 def main(sdist: str, *patterns: str) -> int:
     list_models = timm.list_models
 
-    def foldnets(*args: Any, module: Any = "", **kwargs: Any) -> list[str]:
+    def our_models(*args: Any, module: Any = "", **kwargs: Any) -> list[str]:
         names = list_models(*args, **kwargs)
-        return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns or ["foldnet*"])]
+        return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns or OURS)]
 
-    timm.list_models = foldnets  # type: ignore[assignment]
-    plugin = OnlyFoldNet()
+    timm.list_models = our_models  # type: ignore[assignment]
+    plugin = OnlyOurs()
     arguments = [str(Path(sdist, "tests", "test_models.py")), "-q", "--import-mode=importlib", "--disable-warnings"]
     code = pytest.main([*arguments, "-p", "no:cacheprovider"], plugins=[plugin])
     for (test, outcome), count in sorted(plugin.outcomes.items()):

@@ -4,14 +4,14 @@ import logging
 import warnings
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnxruntime
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks.harness import Work, milliseconds, race, ratio, threads
 from benchmarks.steps import Case, compare, precisions
@@ -33,7 +33,7 @@ def build(case: Case) -> FoldNet:
     return model.eval()
 
 
-def export(model: FoldNet, case: Case, path: Path) -> Path:
+def export(model: nn.Module, case: Case, path: Path) -> Path:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         example = (torch.randn(2, 3, *case.size),)
@@ -76,27 +76,13 @@ def open_vino(path: Path, images: Tensor, precision: str) -> Work:
     return lambda: request.infer([feed], share_inputs=True, share_outputs=True)[0]
 
 
-def products_alone(case: Case, precision: str) -> Work:
-    """PyTorch's pointwise convolutions, and nothing else."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    x = torch.randn(case.batch, case.size[0] // 2, case.size[1] // 2, case.dim, dtype=dtype).permute(0, 3, 1, 2)
-    weights = torch.randn(case.depth, case.dim, case.dim, 1, 1, dtype=dtype).unbind()
-
-    def products() -> None:
-        for weight in weights:
-            F.conv2d(x, weight)
-
-    return products
-
-
 def _race(case: Case, model: FoldNet, path: Path, images: Tensor, expected: Tensor, precision: str) -> dict[str, Any]:
     """One row. Every contender must give the plain model's logits for the first image."""
     contender, peers = {f"{precision} ours": ours(model, images, precision)}, {}
     peers["OpenVINO"] = open_vino(path, images, precision)
     if precision == "fp32":  # ONNX Runtime has no bfloat16 convolutions on a CPU
         peers["ONNX Runtime"] = onnx_runtime(path, images)
-    beside = {"products alone": products_alone(case, precision)} if case == FLAGSHIP else {}
-    row, errors = compare(case, contender, peers, beside), {}
+    row, errors = compare(case, contender, peers, case.multiply_adds), {}
     for name, work in (contender | peers).items():
         errors[name] = error = float((torch.as_tensor(work())[:1] - expected).abs().max() / expected.abs().max())
         if not error < TOLERANCE[precision]:
@@ -120,20 +106,26 @@ def against_runtimes(models: tuple[Case, ...] = (*MODELS, FLAGSHIP)) -> list[dic
     return rows
 
 
+def convolutions_and_gelus(model: FoldNet) -> nn.Module:
+    """What no exact rewriting of the graph can leave out: the model without its BatchNorms and its sums."""
+    layers = [(layer.depthwise, layer.act1, layer.pointwise, layer.act2) for layer in fuse_batchnorms(model).blocks]
+    return nn.Sequential(model.stem.conv, model.stem.act, *chain(*layers), model.global_pool, model.head).eval()
+
+
 def fused_export(models: tuple[Case, ...] = (Case(64, 16), Case(256, 8))) -> list[dict[str, Any]]:
     """In ONNX Runtime on one thread: the export of `fuse_batchnorms(model)` against that of `model`."""
     rows = []
     for sizes in models:
         model = build(sizes)
         with TemporaryDirectory() as folder, threads(1):
-            versions = {"plain": model, "fused": fuse_batchnorms(model)}
+            versions = {"plain": model, "fused": fuse_batchnorms(model), "bare": convolutions_and_gelus(model)}
             paths = {name: export(version, sizes, Path(folder, f"{name}.onnx")) for name, version in versions.items()}
             for batch in BATCHES:
                 images = torch.randn(batch, 3, *sizes.size)
                 sessions = {name: onnx_runtime(path, images) for name, path in paths.items()}
                 for session in sessions.values():
                     session()
-                times = race(sessions)
+                times = race(sessions, rounds=9)
                 ms = {name: milliseconds(found) for name, found in times.items()}
                 speedup = ratio(times["plain"], times["fused"])
                 rows.append({"case": str(replace(sizes, batch=batch)), "ms": ms, "speedup": speedup})

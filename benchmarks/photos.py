@@ -10,10 +10,12 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import MODEL, ROOT, race, ratio, timed
-from timm_foldnet.data.folders import image_files, subfolders
+from benchmarks.harness import MODEL, ROOT, ratio, timed
+from benchmarks.reading import phone_photo
+from timm_foldnet.data.listing import image_files, subfolders
 
 FOLDNET = ["-m", "foldnet_launcher"]
+PHONE_PHOTOS = 600
 
 
 def link_subset(tiny_imagenet: Path, folder: Path, classes: slice, images: slice) -> Path:
@@ -59,18 +61,27 @@ def scaling(tiny_imagenet: Path, work: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def against_timm(tiny_imagenet: Path, work: Path, script: Path) -> dict[str, Any]:
-    data = link_subset(tiny_imagenet, work / "files", slice(None), slice(50))
+def against_timm(tiny_imagenet: Path, work: Path, script: Path) -> list[dict[str, Any]]:
+    small, large = link_subset(tiny_imagenet, work / "small", slice(None), slice(50)), work / "large"
+    large.mkdir()
+    (work / "photo.jpg").write_bytes(phone_photo())
+    for index in range(PHONE_PHOTOS):
+        os.link(work / "photo.jpg", large / f"{index}.jpg")
+    cases = {"10,000 of 64 by 64 pixels": small, f"{PHONE_PHOTOS} of 12 megapixels": large}
+    return [{"files": files, **_race_predict(data, work, script)} for files, data in cases.items()]
+
+
+def _race_predict(data: Path, work: Path, script: Path) -> dict[str, Any]:
     # The script has no flag for importing a plugin.
     shim = f"import runpy, timm_foldnet; runpy.run_path({str(script)!r}, run_name='__main__')"
     flags = f"--model {MODEL} --pretrained --device cpu --channels-last --batch-size 64 --workers 2 --label-type none"
     results = "--results-dir", work, "--results-file", "timm", "--results-format", "csv", "--no-console-results"
-    times = race(
-        {
-            "ours": lambda: timed([*FOLDNET, "predict", data, "--model", MODEL, "--output", work / "ours.csv"]),
-            "timm": lambda: timed(["-c", shim, "--data-dir", data, *flags.split(), *results]),
-            "help": lambda: subprocess.run([sys.executable, *FOLDNET, "--help"], check=True, capture_output=True),
-        },
-        rounds=5,
-    )
+    commands: dict[str, list[Any]] = {
+        "ours": [*FOLDNET, "predict", data, "--model", MODEL, "--output", work / "ours.csv"],
+        "timm": ["-c", shim, "--data-dir", data, *flags.split(), *results],
+    }
+    times: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(3):
+        for name, command in commands.items():
+            times[name].append(timed(command))
     return {"seconds": times, "speedup": ratio(times["timm"], times["ours"]), "flags": flags}

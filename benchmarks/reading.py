@@ -1,4 +1,4 @@
-"""What reading a large photo and a long label file costs, in CPU time: python -m benchmarks.reading"""
+"""What a large photo, a long label file and a plot of many classes cost: python -m benchmarks.reading"""
 
 import argparse
 import io
@@ -19,6 +19,7 @@ from sklearn.datasets import load_sample_image
 from timm_foldnet.data.images import read_image
 from timm_foldnet.data.preprocessing import Preprocessing
 from timm_foldnet.data.sources import open_dataset
+from timm_foldnet.inference.confusion import plot_confusion
 from timm_foldnet.runtime.machine import processor
 from timm_foldnet.tables import markdown_table
 
@@ -60,11 +61,14 @@ def photo_row(photo: bytes, side: int) -> list[str]:
     return [str(side), *(f"{1000 * statistics.median(times):.0f}" for times in seconds), f"{difference:.2f}"]
 
 
+def _peak_gigabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts in KiB
+
+
 def _open_and_measure(folder: Path) -> tuple[int, float, float]:
     started = time.process_time()
     images = len(open_dataset(str(folder)).split("train").labels)
-    kibibytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # on Linux
-    return images, time.process_time() - started, kibibytes * 1024 / 1e9
+    return images, time.process_time() - started, _peak_gigabytes()
 
 
 def label_file_row(rows: int, images: int) -> list[str]:
@@ -89,9 +93,23 @@ def label_file_row(rows: int, images: int) -> list[str]:
     return [f"{rows:,}", f"{found:,}", f"{seconds:.0f}", f"{gigabytes:.2f}"]
 
 
+def _plot_and_measure(classes: int, images: int, path: Path) -> tuple[float, float]:
+    started, random = time.process_time(), np.random.default_rng(0)
+    labels = random.integers(classes, size=images)
+    answers = np.where(random.random(images) < 0.5, labels, random.integers(classes, size=images))
+    plot_confusion(labels, answers, [f"class {index}" for index in range(classes)], path)
+    return time.process_time() - started, _peak_gigabytes()
+
+
+def confusion_row(classes: int = 20_000, images: int = 1_000_000) -> list[str]:
+    with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        seconds, gigabytes = fresh.submit(_plot_and_measure, classes, images, Path(folder, "plot.png")).result()
+    return [f"{classes:,}", f"{images:,}", f"{seconds:.0f}", f"{gigabytes:.2f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.reading", description=__doc__)
-    parser.add_argument("part", choices=["photo", "labels"])
+    parser.add_argument("part", choices=["photo", "labels", "confusion"])
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the label file")
     parser.add_argument("--images", type=int, default=1_000_000, help="that the label file lists")
     args = parser.parse_args()
@@ -101,6 +119,8 @@ def main() -> None:
         print(f"A JPEG of {len(photo) / 1e6:.1f} MB; medians of {ROUNDS} rounds")
         header = ["input size", "full decoding, ms", "Pillow's draft mode, ms", "ours, ms", "mean difference, of 255"]
         print(markdown_table([header, *(photo_row(photo, side) for side in (32, 224))]))
+    elif args.part == "confusion":
+        print(markdown_table([["classes", "images", "CPU seconds", "peak memory, GB"], confusion_row()]))
     else:
         header = ["rows", "images", "CPU seconds", "peak memory, GB"]
         print(markdown_table([header, label_file_row(args.rows, args.images)]))

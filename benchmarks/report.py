@@ -9,6 +9,7 @@ from typing import Any
 from benchmarks import transfer
 from benchmarks.commands import TARGET
 from benchmarks.harness import RESULTS, ROOT, load
+from benchmarks.steps import FLOOR
 from timm_foldnet import paper
 from timm_foldnet.studies.complexity import report as complexity
 from timm_foldnet.studies.complexity.analysis import Findings
@@ -43,23 +44,16 @@ def _steps(rows: list[Any], *beside: str) -> str:
     return table(lines)
 
 
+def _figure(ms: float) -> str:
+    return f"{ms:,.0f}" if ms >= 100 else f"{ms:#.3g}"
+
+
 def _inference(rows: list[Any]) -> str:
-    names = "OpenVINO", "ONNX Runtime"
+    names = "OpenVINO", "ONNX Runtime", FLOOR
     lines = [["case", "threads", "precision", "ours", *names, "speed-up"]]
     for row in rows:
-        times = (
-            f"{row['ms'][name]:#.3g}".rstrip(".") if name in row["ms"] else "" for name in (row["setting"], *names)
-        )
+        times = (_figure(row["ms"][name]) if name in row["ms"] else "" for name in (row["setting"], *names))
         lines.append([row["case"], str(row["threads"]), row["setting"].split()[0], *times, _ratio(row["speedup"])])
-    return table(lines)
-
-
-def _products(rows: list[Any]) -> str:
-    lines = [["case", "threads", "precision", "ours", "products alone", "ours / products"]]
-    for row in (row for row in rows if "products alone" in row["ms"]):
-        ours, products = row["ms"][row["setting"]], row["ms"]["products alone"]
-        figures = f"{ours:.1f}", f"{products:.1f}", f"{ours / products:.2f}"
-        lines.append([row["case"], str(row["threads"]), row["setting"].split()[0], *figures])
     return table(lines)
 
 
@@ -174,12 +168,12 @@ def _summary() -> str:
 
 def tables() -> dict[str, str]:
     makers: dict[str, Any] = {
-        "training": lambda rows: _steps(rows, "fp32 ours"),
+        "training": lambda rows: _steps(rows, "fp32 ours", FLOOR),
         "allocator": lambda rows: _steps(rows, "fp32 ours"),
         "gpu": lambda rows: _steps(rows, "bf16 ours", "bf16 channels-last"),
-        "inference": lambda rows: f"{_inference(rows)}\n\n{_products(rows)}",
+        "inference": _inference,
         "export": lambda rows: table(
-            [["case", "plain", "fused", "speed-up"]]
+            [["case", "plain", "fused", "convolutions and GELUs alone", "speed-up"]]
             + [[r["case"], *(f"{ms:.2f}" for ms in r["ms"].values()), _ratio(r["speedup"])] for r in rows]
         ),
         "contention": _contention,
@@ -201,19 +195,33 @@ def tables() -> dict[str, str]:
             [["command", "files", "seconds", "peak memory, MiB"]]
             + [[r["command"], f"{r['files']:,}", f"{r['seconds']:.0f}", f"{r['mib']:,.0f}"] for r in rows]
         ),
-        "predict": lambda found: table(
-            [
-                ["`foldnet predict`", "timm's `inference.py`", "speed-up", "`foldnet --help`"],
+        "predict": lambda rows: table(
+            [["JPEG files", "`foldnet predict`, s", "timm's `inference.py`, s", "speed-up"]]
+            + [
                 [
-                    *(f"{statistics.median(found['seconds'][name]):.1f} s" for name in ("ours", "timm")),
-                    _ratio(found["speedup"]),
-                    f"{statistics.median(found['seconds']['help']):.2f} s",
-                ],
+                    r["files"],
+                    *(f"{statistics.median(times):.1f}" for times in r["seconds"].values()),
+                    _ratio(r["speedup"]),
+                ]
+                for r in rows
             ]
         ),
         "growth": lambda rows: table(
             [["model", "start", "steps", "top-1", "loss"]]
             + [[r["model"], r["start"], str(r["steps"]), f"{r['top1']:.1f}%", f"{r['loss']:.3f}"] for r in rows]
+        ),
+        "patches": lambda rows: table(
+            [["weights", "patch size", "image side", "top-1", "ms at 224 pixels", "ResNet-50's ms"]]
+            + [
+                [
+                    f"`{r['model']}`",
+                    str(r["patch_size"]),
+                    str(r["side"]),
+                    f"{r['top1']:.1f}%",
+                    *map(_figure, r["ms"].values()),
+                ]
+                for r in rows
+            ]
         ),
         "families": _families,
         "incoherence": lambda r: table(

@@ -11,11 +11,14 @@ import torch
 import torch.nn.functional as F
 from timm.models import ConvMixer
 
+from benchmarks import peak
 from benchmarks.harness import Work, in_new_process, milliseconds, race, ratio, seconds, threads
 from timm_foldnet import FoldNet, optimize
 from timm_foldnet.fast.replay import Replay
 from timm_foldnet.runtime.allocator import keep_freed_memory
 from timm_foldnet.runtime.machine import has_fast_bf16
+
+FLOOR = "multiply-adds alone"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,12 @@ class Case:
     batch: int = 64
     kernel: int = 5
     fold: int = 2
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of the layers, in one forward pass."""
+        pixels = self.batch * (self.size[0] // 2) * (self.size[1] // 2)
+        return pixels * self.depth * self.dim * (self.dim + self.kernel**2)
 
     def __str__(self) -> str:
         kernel = "" if self.kernel == 5 else f", kernel {self.kernel}"
@@ -84,14 +93,18 @@ def training_step(case: Case, setting: str, device: str = "cpu", optimizer_threa
     return step
 
 
-def compare(case: Case, ours: dict[str, Work], peers: dict[str, Work], beside: dict[str, Work]) -> dict[str, Any]:
-    """Try every setting of the peer, then race its best two against ours."""
-    everyone = ours | peers | beside
+def compare(case: Case, ours: dict[str, Work], peers: dict[str, Work], multiply_adds: int = 0) -> dict[str, Any]:
+    """Try every setting of the peer, then race its best two against ours, and against so many bare `multiply_adds`."""
+    everyone, first = ours | peers, next(iter(ours))
+    if multiply_adds:
+        everyone[FLOOR], probed = peak.probe(first.split()[0])
     warm_up = {name: seconds(work) for name, work in everyone.items()}
     trial = {name: min(times) for name, times in race(peers, rounds=1, round_seconds=0.1).items()}
     finalists = sorted(trial, key=trial.__getitem__)[:2]
-    times = race({name: everyone[name] for name in (*ours, *finalists, *beside)})
-    best, first = min(finalists, key=lambda name: milliseconds(times[name])), next(iter(ours))
+    times = race({name: work for name, work in everyone.items() if name in finalists or name not in peers})
+    if multiply_adds:
+        times[FLOOR] = [time * multiply_adds / probed for time in times[FLOOR]]
+    best = min(finalists, key=lambda name: milliseconds(times[name]))
     speedup = ratio(times[best], times[first])
     row = {
         "case": str(case),
@@ -122,8 +135,9 @@ def training(cases: tuple[Case, ...] = TRAINING, device: str = "cpu") -> list[di
 
     if device == "cuda":  # train.py replays a CUDA graph, so the peer may too
         peers = *LAYOUTS, f"{LAYOUTS[-1]} graphed"
-        return [compare(case, steps(case, " ours graphed", " ours"), steps(case, *peers), {}) for case in cases]
-    return [compare(case, steps(case, " ours"), steps(case, *LAYOUTS), {}) for case in cases]
+        return [compare(case, steps(case, " ours graphed", " ours"), steps(case, *peers)) for case in cases]
+    # Each convolution has a product for its output, one for its input's gradient, and one for its weights'.
+    return [compare(case, steps(case, " ours"), steps(case, *LAYOUTS), 3 * case.multiply_adds) for case in cases]
 
 
 def _training_with_kept_memory() -> list[dict[str, Any]]:

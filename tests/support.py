@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -26,6 +27,11 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"needs the images in {path}")
     return path
+
+
+def samples(page, language):
+    """The code blocks of a page of the docs."""
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def digit_images(digit):

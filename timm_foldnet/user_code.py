@@ -14,7 +14,8 @@ def import_file(path: Path) -> None:
     if path in imported:
         return
     sys.path.append(str(path.parent))
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(imported)}"
+    is_taken = path.stem in sys.modules and getattr(sys.modules[path.stem], "__file__", None) != str(path)
+    name = f"{path.stem}_{len(imported)}" if is_taken else path.stem
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
     assert spec is not None

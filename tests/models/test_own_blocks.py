@@ -21,6 +21,7 @@ EXAMPLE = ROOT / "examples" / "own_block.py"
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
     monkeypatch.setattr(parts, "_registered", dict(parts._registered))
+    monkeypatch.setattr("timm_foldnet.user_code.imported", [])
 
 
 class Noisy(nn.Sequential):
@@ -184,7 +185,7 @@ def test_the_example_learns_and_the_commands_take_its_block(cli, refused, tmp_pa
     assert "--import FILE.py" in refused(*evaluate)
     code, out, _ = cli(*evaluate, "--import", EXAMPLE)
     assert code == 0 and f"{top1:.2f}%" in out
-    assert "own, Gated," in cli("zoo", "push", tmp_path / "run", "me/gated", "--dry-run")[1]
+    assert "own, Gated," in cli("zoo", "push", tmp_path / "run", "--namespace", "me", "--dry-run")[1]
 
     grid = [
         "--block",

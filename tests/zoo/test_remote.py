@@ -10,7 +10,7 @@ import torch
 from hub_server import TOKEN, Hub
 from huggingface_hub import ModelCard, constants
 from PIL import Image
-from support import TINY, python
+from support import TINY, python, samples
 from timm.models._hub import save_for_hf
 
 from timm_foldnet import FoldNetError
@@ -81,8 +81,8 @@ def test_the_transformers_pipeline_loads_what_was_pushed(pushed, tmp_path):
     image = Image.fromarray(load_sample_image("china.jpg"))
     image.save(tmp_path / "photo.png")
     code = f"""
-import json, sys, timm_foldnet, transformers
-pipeline = transformers.pipeline("image-classification", "{REPO}")
+import json, sys
+{samples("zoo.md", "python")[0].replace("NAME", "owner")}
 print(json.dumps([pipeline(sys.argv[1], top_k=10), pipeline.model.timm_model.pretrained_cfg["incoherence"]]))
 """
     found, incoherence = json.loads(python("-c", code, tmp_path / "photo.png").stdout)

@@ -5,13 +5,15 @@
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from timm.layers import ClassifierHead, ConvNormAct
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from timm.models.densenet import DenseBlock, DenseTransition
 from timm.models.resnet import BasicBlock, Bottleneck, downsample_conv
 from torch import Tensor, nn
+
+from timm_foldnet.private import feature_take_indices
 
 GROUP_WIDTH = 4  # ResNeXt's channels in a group, in the first stage
 LIMITS = {"layers": 1000, "width": 1024, "cardinality": 256, "growth": 256}
@@ -37,6 +39,49 @@ def _blocks_per_stage(kind: str, layers: int) -> list[int]:
     return [(blocks + stage) // stages for stage in range(stages)]
 
 
+class Part(NamedTuple):
+    module: nn.Module
+    channels: int  # of its output
+    stride: int = 1
+
+
+def _stem(kind: str, in_chans: int, channels: int, stride: int) -> Iterator[Part]:
+    yield Part(ConvNormAct(in_chans, channels, 3, stride=min(2, stride)), channels, min(2, stride))
+    for _ in range(_SHAPES[kind][0] - 1):
+        yield Part(ConvNormAct(channels, channels, 3), channels)
+    if stride == 4:
+        yield Part(nn.MaxPool2d(3, 2, 1), channels, 2)
+
+
+def _stages(kind: str, counts: list[int], width: float, cardinality: int) -> Iterator[Part]:
+    outputs = round(width)
+    for stage, count in enumerate(counts):
+        for index in range(count):
+            inputs, planes, stride = outputs, round(width * 2**stage), 2 if stage and not index else 1
+            outputs = planes * (Bottleneck.expansion if _SHAPES[kind][1] == 3 else 1)
+            if kind == "cnn":
+                pair = nn.Sequential(ConvNormAct(inputs, planes, 3, stride=stride), ConvNormAct(planes, planes, 3))
+                yield Part(pair, outputs, stride)
+                continue
+            shortcut = downsample_conv(inputs, outputs, 1, stride) if (stride, inputs) != (1, outputs) else None
+            # timm's channels in a group are floor(planes * base_width / 64).
+            groups: Any = {"cardinality": cardinality, "base_width": 64 * (GROUP_WIDTH * 2**stage + 0.5) / planes}
+            block = BasicBlock if kind == "resnet" else Bottleneck
+            yield Part(
+                block(inputs, planes, stride, shortcut, **(groups if kind == "resnext" else {})), outputs, stride
+            )
+
+
+def _dense(counts: list[int], channels: int, growth: int) -> Iterator[Part]:
+    for stage, count in enumerate(counts):
+        if stage:
+            yield Part(DenseTransition(channels, channels // 2), channels // 2, 2)
+            channels //= 2
+        yield Part(DenseBlock(count, channels, 4, growth), channels + count * growth)
+        channels += count * growth
+    yield Part(nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU()), channels)
+
+
 class BaseNetwork(nn.Module):
     def __init__(
         self,
@@ -59,45 +104,63 @@ class BaseNetwork(nn.Module):
                 raise ValueError(f"{name} must be a number from 1 to {LIMITS[name]}, got {value!r}")
         if stem_stride not in (1, 2, 4):
             raise ValueError(f"stem_stride must be 1, 2 or 4, got {stem_stride!r}")
-        self.in_chans, self.num_classes, self.num_features = in_chans, num_classes, round(width)
-        self.stem = nn.Sequential(ConvNormAct(in_chans, round(width), 3, stride=min(2, stem_stride)))
-        self.stem.extend(ConvNormAct(round(width), round(width), 3) for _ in range(_SHAPES[kind][0] - 1))
-        self.stem.extend([nn.MaxPool2d(3, 2, 1)] * (stem_stride == 4))
-        counts = _blocks_per_stage(kind, layers)
-        made = self._dense(counts, growth) if kind == "densenet" else self._stages(kind, counts, width, cardinality)
-        self.blocks = nn.Sequential(*made)
-        self.head_hidden_size = self.num_features
+        self.in_chans, self.num_classes = in_chans, num_classes
+        counts, channels = _blocks_per_stage(kind, layers), round(width)
+        groups = {
+            "stem": _stem(kind, in_chans, channels, stem_stride),
+            "blocks": _dense(counts, channels, growth)
+            if kind == "densenet"
+            else _stages(kind, counts, width, cardinality),
+        }
+        self.stem, self.blocks = nn.Sequential(), nn.Sequential()
+        self.feature_info: list[dict[str, Any]] = []  # one entry for each part of the stem, and each block
+        reduction = 1
+        for name, parts in groups.items():
+            for index, part in enumerate(parts):
+                getattr(self, name).append(part.module)
+                reduction *= part.stride
+                self.feature_info.append(
+                    {"num_chs": part.channels, "reduction": reduction, "module": f"{name}.{index}"}
+                )
+        self.head_hidden_size = self.num_features = self.feature_info[-1]["num_chs"]
         self.head = ClassifierHead(self.num_features, num_classes, global_pool, drop_rate)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
         self.to(device, dtype)
 
-    def _stages(self, kind: str, counts: list[int], width: float, cardinality: int) -> Iterator[nn.Module]:
-        for stage, count in enumerate(counts):
-            for index in range(count):
-                inputs, planes, stride = self.num_features, round(width * 2**stage), 2 if stage and not index else 1
-                outputs = self.num_features = planes * (Bottleneck.expansion if _SHAPES[kind][1] == 3 else 1)
-                if kind == "cnn":
-                    yield nn.Sequential(ConvNormAct(inputs, planes, 3, stride=stride), ConvNormAct(planes, planes, 3))
-                    continue
-                shortcut = downsample_conv(inputs, outputs, 1, stride) if (stride, inputs) != (1, outputs) else None
-                # timm's channels in a group are floor(planes * base_width / 64).
-                groups: Any = {"cardinality": cardinality, "base_width": 64 * (GROUP_WIDTH * 2**stage + 0.5) / planes}
-                block = BasicBlock if kind == "resnet" else Bottleneck
-                yield block(inputs, planes, stride, shortcut, **(groups if kind == "resnext" else {}))
-
-    def _dense(self, counts: list[int], growth: int) -> Iterator[nn.Module]:
-        for stage, count in enumerate(counts):
-            if stage:
-                yield DenseTransition(self.num_features, self.num_features // 2)
-                self.num_features //= 2
-            yield DenseBlock(count, self.num_features, 4, growth)
-            self.num_features += count * growth
-        yield nn.Sequential(nn.BatchNorm2d(self.num_features), nn.ReLU())
-
     def forward_features(self, x: Tensor) -> Tensor:
         return self.blocks(self.stem(x))
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """The outputs of the chosen entries of `feature_info`."""
+        if output_fmt != "NCHW":
+            raise ValueError("output_fmt must be NCHW")
+        take, last = feature_take_indices(len(self.feature_info), indices)
+        intermediates = []
+        for index, part in enumerate([*self.stem, *self.blocks][: last + 1 if stop_early else None]):
+            x = part(x)
+            if index in take:
+                intermediates.append(x)
+        return intermediates if intermediates_only else (x, intermediates)
+
+    def prune_intermediate_layers(
+        self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True
+    ) -> list[int]:
+        take, last = feature_take_indices(len(self.feature_info), indices)
+        del self.blocks[max(0, last + 1 - len(self.stem)) :], self.stem[last + 1 :], self.feature_info[last + 1 :]
+        self.head.in_features = self.head_hidden_size = self.num_features = self.feature_info[-1]["num_chs"]
+        if prune_head:
+            self.reset_classifier(0, "")
+        return take
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         return self.head(x, pre_logits)
@@ -111,6 +174,8 @@ class BaseNetwork(nn.Module):
     def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
         self.num_classes = num_classes
         self.head.reset(num_classes, global_pool)
+        like = next(self.stem.parameters())  # a head with no weights does not know its device
+        self.head.to(like.device, like.dtype).train(self.training)
 
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -120,12 +185,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 NAMES = tuple(_DEFAULTS)
 _CFG = {"input_size": (3, 224, 224), "crop_pct": 1.0, "first_conv": "stem.0.conv", "classifier": "head.fc"}
-default_cfgs = generate_default_cfgs(dict.fromkeys(NAMES, _CFG))  # timm's register_model reads this
+_POOL_SIDES = {"base_cnn": 14, "base_resnet": 14, "base_resnet4": 112}  # the others have three stages, and 28
+# timm's register_model reads this.
+default_cfgs = generate_default_cfgs({name: _CFG | {"pool_size": (_POOL_SIDES.get(name, 28),) * 2} for name in NAMES})
 
 
 def _register(name: str) -> None:
     def entrypoint(pretrained: bool = False, **kwargs: Any) -> nn.Module:
-        return build_model_with_cfg(BaseNetwork, name, pretrained, **(_DEFAULTS[name] | kwargs))
+        features = {"out_indices": 3, "feature_cls": "getter"}  # the last three
+        return build_model_with_cfg(BaseNetwork, name, pretrained, feature_cfg=features, **(_DEFAULTS[name] | kwargs))
 
     entrypoint.__name__ = name
     register_model(entrypoint)

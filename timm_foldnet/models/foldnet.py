@@ -102,8 +102,9 @@ class FoldNet(nn.Module):
                 self.stem = Stem(in_chans, dim, patch_size, make_act, make_norm)
             self.blocks: Any = nn.ModuleList()
             for index in range(depth):
-                self.blocks.append(parts.build_layer(make_block, dim, settings | {"index": index}))
-                self.blocks[index].connect(streams[index], rates[index])
+                layer = parts.build_layer(make_block, dim, settings | {"index": index})
+                layer.connect(streams[index], rates[index])
+                self.blocks.append(layer)
         if dtype is not None:
             self.to(dtype)
         self.feature_info = [{"num_chs": dim, "reduction": patch_size, "module": f"blocks.{i}"} for i in range(depth)]

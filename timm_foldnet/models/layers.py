@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from timm.layers import Attention, DropPath, LayerNorm, Mlp, trunc_normal_
@@ -88,10 +89,11 @@ class TokenLayer(ResidualBlock):
         self.across_tokens = kind == "mlp" and index % 2 == 0
         self.norm1 = LayerNorm(dim)
         self.mixer: nn.Module
+        act: Any = act_layer  # timm annotates a class here, and takes any maker
         if index % 2:
-            self.mixer = Mlp(dim, MLP_RATIO * dim, act_layer=act_layer)
+            self.mixer = Mlp(dim, MLP_RATIO * dim, act_layer=act)
         elif self.across_tokens:
-            self.mixer = Mlp(math.prod(grid), dim, act_layer=act_layer)
+            self.mixer = Mlp(math.prod(grid), dim, act_layer=act)
         else:
             heads = max(n for n in range(1, math.ceil(dim / HEAD_WIDTH) + 1) if dim % n == 0)
             self.mixer = Attention(dim, heads, qkv_bias=True)

@@ -94,7 +94,7 @@ def _create(
         trained = (
             provenance.of_arguments(name, {}) if is_shipped else provenance.of_source(cfg, kwargs.get("cache_dir"))
         )
-        size_to_scale = {} if "input_size" in (pretrained_cfg_overlay or {}) else model.pretrained_cfg
+        size_to_scale: Any = {} if "input_size" in (pretrained_cfg_overlay or {}) else model.pretrained_cfg
         state = with_patch_size(provenance.check(state, model, trained), size_to_scale, model.patch_size)
         return weights.fitted(state, model)
 

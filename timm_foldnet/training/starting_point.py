@@ -55,7 +55,9 @@ class StartingPoint:
     @classmethod
     def of(cls, options: TrainOptions) -> "StartingPoint":
         source = DEFAULT_MODEL if options.model is None else options.model
-        kwargs = (options.model_kwargs or {}) | ({"in_chans": options.in_chans} if options.in_chans else {})
+        kwargs: dict[str, Any] = (options.model_kwargs or {}) | (
+            {"in_chans": options.in_chans} if options.in_chans else {}
+        )
         if not isinstance(source, str):
             module = adopt(source)
             if options.model_kwargs or options.drop or options.drop_path:
