@@ -63,6 +63,15 @@ def test_inference_matches_at_any_layer(skips, dim, patch, shape, bf16, layout, 
         assert distance(ours, theirs) < (0.02 if bf16 else 2e-6)
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+def test_inference_matches_across_the_strips_of_a_large_image(bf16):
+    model, images = build([0, 0, 1], 40, 2, (2, 3, 118, 90), torch.contiguous_format)
+    with torch.no_grad():
+        expected = model.eval().forward_features(images)
+        with torch.autocast("cpu", enabled=bf16), only_kernels():
+            assert distance(optimize(model).forward_features(images), expected) < (0.02 if bf16 else 2e-6)
+
+
 @pytest.mark.parametrize(("kernel", "bf16"), [(1, False), (3, True), (7, False)])
 def test_other_sizes_of_filter_match(kernel, bf16):
     torch.manual_seed(0)

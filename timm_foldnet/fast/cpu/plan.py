@@ -13,6 +13,7 @@ from timm_foldnet.fast.cpu.work import LAYER, SUM_TAPS, TABLE_ROWS
 from timm_foldnet.graph.wiring import stream_indices
 
 STRIP_PIXELS = 256  # a strip and its copy for the product then fit the L2 cache, beside the weights
+INFERENCE_STRIP_PIXELS = 1024  # there each strip packs the weights again, and has no copy
 SMALL_BYTES = 2**17  # a few tensors of this size stay in the L2 cache
 PARTS_PER_THREAD = 4  # with several tasks each, a thread that loses its core holds the others up less
 Shapes = dict[str, tuple[tuple[int, ...], type]]  # the shape and type of arrays, by name
@@ -81,7 +82,8 @@ class Plan:
         """The whole numbers in `Work`."""
         request, model = self.request, self.request.architecture
         unit = max(2, TILE // math.gcd(TILE, request.width))  # strips hold whole pairs of rows, and whole tiles
-        strips = max(_ceil(request.height * request.width, STRIP_PIXELS), _ceil(request.threads, request.batch))
+        pixels = INFERENCE_STRIP_PIXELS if request.inference else STRIP_PIXELS
+        strips = max(_ceil(request.height * request.width, pixels), _ceil(request.threads, request.batch))
         strip_rows = _ceil(request.height, strips * unit) * unit
         return {
             "batch": request.batch,
