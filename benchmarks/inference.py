@@ -1,21 +1,25 @@
 """A forward pass: the fast path against OpenVINO and ONNX Runtime, and our ONNX export against the plain model's."""
 
 import logging
+import statistics
 import warnings
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest import mock
 
 import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from benchmarks.harness import Work, milliseconds, race, ratio, threads
+from benchmarks.harness import Work, milliseconds, race, ratio, seconds, threads
 from benchmarks.steps import Case, compare, precisions
 from timm_foldnet import FoldNet, optimize
+from timm_foldnet.fast.cpu import tasks
 from timm_foldnet.fast.export import fuse_batchnorms
 
 # The kernels were tuned on the first two and on h640. Time is proportional to depth, so the others are shallow.
@@ -76,6 +80,15 @@ def open_vino(path: Path, images: Tensor, precision: str) -> Work:
     return lambda: request.infer([feed], share_inputs=True, share_outputs=True)[0]
 
 
+def python_share(forward: Work) -> float:
+    """The share of a call that passes outside the kernels: checking the modules, and the head."""
+    inside: list[float] = []
+    run = tasks.run
+    with mock.patch.object(tasks, "run", lambda *arguments: inside.append(seconds(partial(run, *arguments)))):
+        whole = [seconds(forward) for _ in range(max(1, min(50, round(0.2 / seconds(forward)))))]
+    return statistics.median(1 - kernels / total for kernels, total in zip(inside[1:], whole, strict=True))
+
+
 def _race(case: Case, model: FoldNet, path: Path, images: Tensor, expected: Tensor, precision: str) -> dict[str, Any]:
     """One row. Every contender must give the plain model's logits for the first image."""
     contender, peers = {f"{precision} ours": ours(model, images, precision)}, {}
@@ -87,7 +100,8 @@ def _race(case: Case, model: FoldNet, path: Path, images: Tensor, expected: Tens
         errors[name] = error = float((torch.as_tensor(work())[:1] - expected).abs().max() / expected.abs().max())
         if not error < TOLERANCE[precision]:
             raise RuntimeError(f"{name} is off by {error:.2g} for {case}")
-    return row | {"threads": torch.get_num_threads(), "error": errors}
+    share = python_share(contender[row["setting"]])
+    return row | {"threads": torch.get_num_threads(), "error": errors, "python_share": share}
 
 
 def against_runtimes(models: tuple[Case, ...] = (*MODELS, FLAGSHIP)) -> list[dict[str, Any]]:

@@ -50,10 +50,11 @@ def _figure(ms: float) -> str:
 
 def _inference(rows: list[Any]) -> str:
     names = "OpenVINO", "ONNX Runtime", FLOOR
-    lines = [["case", "threads", "precision", "ours", *names, "speed-up"]]
+    lines = [["case", "threads", "precision", "ours", *names, "ours in Python", "speed-up"]]
     for row in rows:
         times = (_figure(row["ms"][name]) if name in row["ms"] else "" for name in (row["setting"], *names))
-        lines.append([row["case"], str(row["threads"]), row["setting"].split()[0], *times, _ratio(row["speedup"])])
+        figures = *times, f"{row['python_share']:.0%}", _ratio(row["speedup"])
+        lines.append([row["case"], str(row["threads"]), row["setting"].split()[0], *figures])
     return table(lines)
 
 
@@ -113,7 +114,7 @@ def _folding() -> dict[str, str]:
             base = scores[f"foldnet1_{size}", mixup]
             folded = (scores.get((f"foldnet{d}_{size}", mixup)) for d in (2, 3, 4))
             gains = (f"{top1 - base:+.2f}" if top1 else "" for top1 in folded)
-            lines.append([data, size + ", Mixup" * mixup, f"{base:.2f}", *gains])
+            lines.append([data, f"{size}, Mixup" if mixup else size, f"{base:.2f}", *gains])
     return {"folding": "\n\n".join(ours.values()), "paper": table(lines)}
 
 

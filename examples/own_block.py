@@ -8,7 +8,6 @@ from torch import Tensor, nn
 import timm_foldnet
 
 
-@timm_foldnet.register_block
 class Gated(nn.Module):
     def __init__(self, dim: int, kernel_size: int) -> None:
         super().__init__()

@@ -42,7 +42,7 @@ def my_photos(digit_folder, tmp_path, monkeypatch):
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(parts, "_registered", dict(parts._registered))
-    monkeypatch.setattr("timm_foldnet.user_code.imported", [])
+    monkeypatch.setattr("timm_foldnet.models.user_code.imported", [])
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in OWN_PYTHON_TEST and samples(page, "python")])

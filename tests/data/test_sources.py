@@ -9,6 +9,7 @@ import pytest
 from data.made_files import found, lay_out, put
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support import CLASSES, TINY, digit_images, python, shared
 
 from timm_foldnet import FoldNetError
@@ -74,6 +75,20 @@ def test_holding_out_is_stratified_and_leaves_every_class_in_training(labels, sh
     kept, held = hold_out(labels, share)
     assert sorted([*kept, *held]) == list(range(len(labels))) and set(labels[kept]) == set(labels)
     assert np.abs(np.bincount(labels[held], minlength=6) - share * np.bincount(labels, minlength=6)).max() <= 1
+
+
+@pytest.mark.parametrize(("flags", "squashed"), [((), True), (("--crop-mode", "center"), False)])
+def test_prepare_keeps_the_ends_of_wide_pictures_and_the_model_says_so(cli, tmp_path, flags, squashed):
+    for index in range(16):
+        colour, picture = ("red", "blue")[index % 2], Image.new("RGB", (64, 16), (index,) * 3)
+        picture.paste(colour, (0, 0, 16, 16))
+        (tmp_path / "in" / colour).mkdir(parents=True, exist_ok=True)
+        picture.save(tmp_path / "in" / colour / f"{index}.png")
+    assert cli("prepare", "--data", tmp_path / "in", "--img-size", 8, "--output", tmp_path / "out", *flags)[0] == 0
+    assert (open_dataset(str(tmp_path / "out")).split("train").pixels.max() > 200) == squashed
+    assert cli("train", *TINY, "--epochs", 1, "--data", tmp_path / "out", "--output", tmp_path / "run")[0] == 0
+    config = json.loads((tmp_path / "run" / "config.json").read_text())
+    assert config["pretrained_cfg"]["crop_mode"] == ("squash" if squashed else "center")
 
 
 def test_a_failed_prepare_can_be_run_again_and_a_finished_one_is_kept(cli, refused, tmp_path):

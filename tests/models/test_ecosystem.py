@@ -11,6 +11,7 @@ from support import ROOT
 from timm.models import resolve_model_input_args
 from timm.models._hub import save_for_hf
 
+from timm_foldnet import FoldNetError
 from timm_foldnet.models import storage
 from timm_foldnet.models.weights import HUB
 from timm_foldnet.zoo import records
@@ -41,6 +42,18 @@ def test_transformers_loads_a_size_that_nobody_registered(tmp_path):
 
     model, images = saved_as("foldnet3_h8_n902", tmp_path), torch.randn(1, 3, 8, 8)
     torch.testing.assert_close(AutoModelForImageClassification.from_pretrained(tmp_path)(images).logits, model(images))
+
+
+@pytest.mark.parametrize("trained", [{"fold": 3}, {"skips": [0, 0, 1, 1]}, {"act_layer": "relu"}])
+def test_transformers_refuses_model_args_that_lose_what_the_weights_were_trained_with(trained, tmp_path):
+    from transformers import AutoModelForImageClassification as Auto
+
+    model, images = timm.create_model("foldnet2_h8_n4", num_classes=3, **trained).eval(), torch.randn(1, 3, 8, 8)
+    storage.save_model(model, tmp_path)
+    with pytest.raises(FoldNetError, match="were trained with"):
+        Auto.from_pretrained(tmp_path, model_args={"drop_path_rate": 0.1})
+    loaded = Auto.from_pretrained(tmp_path, model_args={"drop_path_rate": 0.1, **trained})
+    torch.testing.assert_close(loaded(images).logits, model(images))
 
 
 def test_timms_scripts_resolve_a_folder_that_timm_saved(tmp_path):
@@ -88,7 +101,6 @@ def test_transformers_keeps_the_labels_of_an_unchanged_head_and_invents_none(tmp
 
 def test_the_docs_sample_for_transformers_works_as_written(tmp_path, monkeypatch):
     section = (ROOT / "docs" / "models.md").read_text(encoding="utf-8").partition("## transformers")[2]
-    shutil.copytree(SHIPPED, tmp_path / "hub" / SHIPPED.name)
     monkeypatch.chdir(tmp_path)
     exec(section.partition("```python")[2].partition("```")[0], {})
     assert storage.label_names(storage.create("cats_and_dogs", True)) == ["cat", "dog"]

@@ -7,21 +7,25 @@ from functools import partial
 import pytest
 import timm
 import torch
+from safetensors.torch import save_file
 from support import ROOT, distance, python
 from timm.layers import LayerNorm2d
+from timm.models.convnext import ConvNeXtBlock
 from torch import nn
+from torchvision.ops import FrozenBatchNorm2d
 
 import timm_foldnet
 from timm_foldnet import FoldNet, FoldNetError, grow, incoherence, optimize, register_block
 from timm_foldnet.models import parts, reversible, storage
 
+CALLS = ["nn.PReLU(__import__('planted'))", "nn.PReLU(10000000000)", "nn.PReLU(1)(2)", "nn.PReLU('/a/path')"]
 EXAMPLE = ROOT / "examples" / "own_block.py"
 
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
     monkeypatch.setattr(parts, "_registered", dict(parts._registered))
-    monkeypatch.setattr("timm_foldnet.user_code.imported", [])
+    monkeypatch.setattr("timm_foldnet.models.user_code.imported", [])
 
 
 class Noisy(nn.Sequential):
@@ -33,6 +37,11 @@ class Noisy(nn.Sequential):
 class Square(nn.Module):
     def forward(self, x):
         return x * x.sigmoid().square()
+
+
+def forget_registered():
+    for name in set(parts._registered) - set(parts.BUILT_IN_BLOCKS):
+        del parts._registered[name]
 
 
 def small(**kwargs):
@@ -90,13 +99,16 @@ def test_a_block_scripts_traces_and_follows_device_and_dtype():
         ({"act_layer": "relu", "norm_layer": "layernorm"}, nn.ReLU, LayerNorm2d),
         ({"act_layer": nn.LeakyReLU, "norm_layer": LayerNorm2d}, nn.LeakyReLU, LayerNorm2d),
         ({"act_layer": nn.Hardswish, "block": "mlp"}, nn.Hardswish, nn.BatchNorm2d),
+        ({"act_layer": partial(nn.LeakyReLU, 0.3), "norm_layer": partial(nn.GroupNorm, 4)}, nn.LeakyReLU, nn.GroupNorm),
+        ({"act_layer": partial(nn.GELU, approximate="tanh"), "norm_layer": nn.Identity}, nn.GELU, nn.Identity),
+        ({"act_layer": timm.layers.GELU, "norm_layer": nn.InstanceNorm2d}, timm.layers.GELU, nn.InstanceNorm2d),
         ({"act_layer": nn.GELU, "norm_layer": nn.BatchNorm2d}, nn.GELU, nn.BatchNorm2d),
     ],
 )
 def test_the_libraries_layers_reload_without_registering(kwargs, act, norm, tmp_path):
     model, images = small(**kwargs), torch.randn(2, 3, 32, 32)
     storage.save_model(model, tmp_path)
-    assert set(parts._registered) == set(parts.BUILT_IN_BLOCKS)
+    forget_registered()
     loaded = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
     assert (type(loaded.stem.act), type(loaded.blocks[3].norm2)) == (act, norm)
     assert any(type(module) is act for module in loaded.blocks[3].modules())
@@ -105,10 +117,10 @@ def test_the_libraries_layers_reload_without_registering(kwargs, act, norm, tmp_
 
 
 def test_a_saved_model_needs_its_own_parts_registered(tmp_path):
-    model, images = small(block=Noisy, act_layer=Square), torch.randn(2, 3, 8, 8)
+    model, images = small(block=partial(Noisy, ratio=2), act_layer=Square), torch.randn(2, 3, 8, 8)
     storage.save_model(model, tmp_path)
-    del parts._registered["Noisy"], parts._registered["Square"]
-    with pytest.raises(ValueError, match=r"block 'Noisy'.*register_block"):
+    forget_registered()
+    with pytest.raises(ValueError, match=r"block 'Noisy\(ratio=2\)'.*register_block"):
         timm.create_model(f"local-dir:{tmp_path}", pretrained=True)
     register_block(Noisy)
     loaded = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, act_layer=Square).eval()
@@ -116,7 +128,9 @@ def test_a_saved_model_needs_its_own_parts_registered(tmp_path):
 
 
 @pytest.mark.parametrize("keyword", parts.DEFAULTS)
-@pytest.mark.parametrize("name", ["planted", "planted.Block", "planted:Block", "planted.py", ["planted"], "__class__"])
+@pytest.mark.parametrize(
+    "name", ["planted", "planted.Block", "planted:Block", "planted.py", ["planted"], "__class__", *CALLS]
+)
 def test_a_config_cannot_make_anything_be_imported(keyword, name, tmp_path, monkeypatch):
     storage.save_model(small(), tmp_path)
     (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
@@ -152,13 +166,65 @@ def test_another_activation_grows_but_another_norm_does_not():
         (nn.Conv2d(8, 8, 1), "not a Conv2d object"),
         (lambda dim: nn.Conv2d(dim, dim, 1), "no name to be saved under"),
         (type("conv", (nn.Identity,), {}), "conv is the name of"),
-        (type("ReLU", (nn.Identity,), {}), "ReLU is the name of"),
+        (type("relu", (nn.Identity,), {}), "relu is the name of"),
+        (nn.functional.relu, "Give a class"),
         (float, "must be an nn.Module"),
     ],
 )
 def test_a_bad_block_is_refused(block, cause):
     with pytest.raises(ValueError, match=cause):
         FoldNet(block=block)
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, partial(nn.RMSNorm, eps=0.1), timm.layers.LayerNorm])
+def test_a_norm_for_channels_last_is_refused_though_it_would_run_on_a_map_as_wide(norm):
+    with pytest.raises(ValueError, match="layernorm2d"):
+        small(norm_layer=norm)
+
+
+def test_a_block_that_works_in_place_leaves_the_skips_alone():
+    def block(dim, inplace):
+        return nn.Sequential(nn.ReLU(inplace), nn.Conv2d(dim, dim, 1))
+
+    images = torch.randn(2, 3, 8, 8)
+    assert torch.equal(*(small(block=partial(block, inplace=inplace))(images) for inplace in (True, False)))
+
+
+def test_a_blocks_own_defaults_stand_until_the_model_sets_others():
+    branch = small(block=ConvNeXtBlock).blocks[0].branch
+    assert branch.conv_dw.kernel_size == (7, 7) and isinstance(branch.norm, nn.LayerNorm)
+    assert small(block=ConvNeXtBlock, kernel_size=3).blocks[0].branch.conv_dw.kernel_size == (3, 3)
+
+
+@pytest.mark.parametrize("fold", [1, 3])
+def test_a_block_whose_buffers_change_in_its_forward_pass_checkpoints(fold):
+    def spectral(dim):
+        return nn.utils.parametrizations.spectral_norm(nn.Conv2d(dim, dim, 1))
+
+    plain, images = small(block=spectral, fold=fold).train(), torch.randn(4, 3, 8, 8)
+    for layer in plain.blocks:  # so that the power iteration has far to go
+        nn.init.normal_(layer.branch.parametrizations.weight.original)
+    lean = copy.deepcopy(plain)
+    lean.set_grad_checkpointing()
+    for model in (plain, lean):
+        model(images).square().mean().backward()
+    assert distance(*(torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (lean, plain))) < 2e-3
+
+
+def test_a_file_that_notes_its_wiring_but_not_its_block_loads(tmp_path):
+    model, images = small(block="mlp"), torch.randn(2, 3, 32, 32)
+    storage.save_model(model, tmp_path)
+    save_file(model.state_dict(), tmp_path / "model.safetensors", {"foldnet_skips": json.dumps(model.skips)})
+    assert torch.equal(timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(images), model(images))
+
+
+def test_weights_refuse_another_block_and_take_a_frozen_batchnorm(tmp_path):
+    storage.save_model(small(block=partial(Noisy, kernel_size=5)), tmp_path)
+    with pytest.raises(FoldNetError, match="trained with block"):
+        timm.create_model(f"local-dir:{tmp_path}", pretrained=True, block=Noisy)
+    images, norms = torch.randn(2, 3, 32, 32), (None, FrozenBatchNorm2d)
+    usual, frozen = (timm.create_model("foldnet2_h64_n16", pretrained=True, norm_layer=norm).eval() for norm in norms)
+    torch.testing.assert_close(frozen(images), usual(images), atol=1e-3, rtol=1e-3)
 
 
 def test_a_block_of_another_shape_is_refused_though_it_would_broadcast():

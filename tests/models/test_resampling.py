@@ -49,6 +49,15 @@ def test_it_combines_with_timms_other_adaptations():
     assert timm.create_model(NAME, pretrained=True).pretrained_cfg["input_size"] == (3, 32, 32)
 
 
+def test_resampled_weights_bring_their_image_size_from_a_file(tmp_path):
+    torch.save(timm.create_model(NAME, pretrained=True, patch_size=8).state_dict(), path := tmp_path / "state.pt")
+    overlay = {"pretrained": True, "pretrained_cfg_overlay": {"file": str(path)}}
+    routes = [({"checkpoint_path": path, "num_classes": 10}, 8), (overlay, 8), (overlay, 4), (overlay, 2)]
+    for route, patch_size in routes:
+        model = timm.create_model(NAME, patch_size=patch_size, **route)
+        assert model.pretrained_cfg["input_size"] == (3, 16 * patch_size, 16 * patch_size)
+
+
 def test_fine_tuning_takes_the_larger_size_and_a_saved_model_is_not_scaled_twice(digit_folder, tmp_path):
     options = {"pretrained": True, "model_kwargs": {"patch_size": 5}, "head_only": True, "quiet": True}
     run = timm_foldnet.train(NAME, digit_folder, output=tmp_path, **options)

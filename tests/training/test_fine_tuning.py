@@ -4,6 +4,7 @@ import timm
 import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
+from support import TINY
 
 from timm_foldnet import train
 from timm_foldnet.data import images
@@ -54,3 +55,9 @@ def test_each_photo_is_decoded_once_apart_from_a_sample_for_their_size(tmp_path,
     monkeypatch.setattr(images.Image, "open", lambda *args, **kwargs: opened.append(1) or open_image(*args, **kwargs))
     run = train(**TUNE, data=tmp_path / "photos", epochs=2, output=tmp_path / "run")
     assert run.settings.recipe.crop_scale < 1 and len(opened) == 60 + 16
+
+
+def test_a_run_folder_fine_tunes_on_data_that_has_only_a_test_split(cli, tmp_path):
+    assert cli("train", *TINY, "--batch-size", 64, "--epochs", 1, "--output", tmp_path / "first")[0] == 0
+    code, out, err = cli("train", "--model", tmp_path / "first", "--head-only", "--output", tmp_path / "second")
+    assert code == 0 and "test images" in out, err

@@ -9,8 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from timm_foldnet import user_code
 from timm_foldnet.errors import FoldNetError, Interrupted
+from timm_foldnet.models import user_code
 from timm_foldnet.progress import printable
 from timm_foldnet.runtime.allocator import keep_freed_memory
 from timm_foldnet.runtime.launcher import is_first_process
@@ -29,7 +29,7 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.update(formatter_class=_Formatter, allow_abbrev=False)
         super().__init__(*args, **kwargs)
-        own_code = "first run this file of yours, which registers a block"
+        own_code = "first run this file, which defines a block of your own"
         self.add_argument(
             "--import",
             dest="imports",

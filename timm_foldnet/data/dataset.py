@@ -84,6 +84,7 @@ class Dataset:
     classes: list[str]
     splits: dict[str, Split]  # by "train", "val" and "test"; a study may add HELD_OUT
     mirror: bool | None = None  # whether a mirrored image is still of its class, where that is known
+    squashed: bool = False  # whether its pictures had other shapes, and were squashed to the present one
 
     @property
     def scored_on(self) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from timm_foldnet.data.cache import write_pixels
-from timm_foldnet.data.dataset import HELD_OUT, Dataset, ReadOptions, array_split, file_fingerprint
+from timm_foldnet.data.dataset import HELD_OUT, SMALLEST, Dataset, ReadOptions, array_split, file_fingerprint
 from timm_foldnet.data.preprocessing import Preprocessing
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_free, read_json, write_json
@@ -31,8 +31,18 @@ def prepare(dataset: Dataset, preprocessing: Preprocessing, folder: Path) -> Non
     except OSError as error:
         cause = error.strerror or brief(error)
         raise FoldNetError(f"cannot write in {folder}: {cause}. Check its space and permissions") from error
-    write_json(folder / INDEX, {"format_version": FORMAT_VERSION, **index})
+    squashed = preprocessing.crop_mode == "squash" and (dataset.squashed or not _is_square(dataset))
+    write_json(folder / INDEX, {"format_version": FORMAT_VERSION, **index, "squashed": squashed})
     (folder / UNFINISHED).unlink()
+
+
+def _is_square(dataset: Dataset) -> bool:
+    """By a sample of each split."""
+    for split in dataset.splits.values():
+        for row in range(0, len(split.labels), len(split.labels) // 16 + 1):
+            if (image := split.image(row, SMALLEST)).width != image.height:
+                return False
+    return True
 
 
 def recognises(path: Path, options: ReadOptions) -> bool:
@@ -53,6 +63,6 @@ def read(folder: Path, options: ReadOptions) -> Dataset:
             splits[name] = array_split(pixels, labels, file_fingerprint([path]))
         # Some folders say true for any data. The datasets for which it is true are known by their classes.
         mirror = False if index["mirror"] is False else None
-        return Dataset(index["name"], index["classes"], splits, mirror)
+        return Dataset(index["name"], index["classes"], splits, mirror, index.get("squashed", False))
     except (OSError, ValueError, EOFError, KeyError) as error:
         raise FoldNetError(f"{folder} is damaged ({brief(error)}). Run foldnet prepare again") from error

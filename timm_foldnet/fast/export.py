@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from timm_foldnet.fast.modules import FastLayer, FastStem
 from timm_foldnet.fast.recognition import layer_stages, stem_stage
-from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.layers import Layer, Stem
+from timm_foldnet.models.provenance import foldnets_in
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -22,7 +22,7 @@ def fuse_batchnorms(model: M) -> M:
     and have no weights to go into. They become 1x1 depthwise convolutions, which runtimes fuse with that sum.
     """
     model = copy.deepcopy(model).cpu().eval()
-    for net in [module for module in model.modules() if isinstance(module, FoldNet)]:
+    for net in foldnets_in(model):
         if type(net.stem) in (Stem, FastStem) and (stem := stem_stage(net.stem)):
             net.stem.add_module("norm", _as_convolution(stem.norm))
         for layer in net.blocks:

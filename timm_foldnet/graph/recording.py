@@ -119,13 +119,13 @@ def record(model: nn.Module, example: Example = None) -> list[Operation]:
         sizes = size if isinstance(size[0], Sequence) else [size]
         given = [torch.empty(2, *one, dtype=parameters[0].dtype, device="meta") for one in sizes]
     inputs = tuple(tensor.detach().to("meta") for tensor in given)
-    hollow: dict[int, Any] = {
+    on_meta: dict[int, Any] = {
         id(p): nn.Parameter(torch.empty_like(p, device="meta"), requires_grad=False) for p in parameters
     }
     kept = (tensor for module in model.modules() for tensor in _tensors(vars(module)) if not tensor.is_leaf)
     # deepcopy refuses tensors that are not leaves.
-    hollow |= {id(tensor): torch.empty_like(tensor.detach(), device="meta") for tensor in kept}
-    model = copy.deepcopy(model, hollow).eval()
+    on_meta |= {id(tensor): torch.empty_like(tensor.detach(), device="meta") for tensor in kept}
+    model = copy.deepcopy(model, on_meta).eval()
     recorder = _Recorder(model, inputs)
     for name, module in model.named_modules():
         if isinstance(module, nn.RNNBase):  # its sums run along the sequence, and are no part of the wiring

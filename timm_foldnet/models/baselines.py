@@ -13,6 +13,7 @@ from timm.models.densenet import DenseBlock, DenseTransition
 from timm.models.resnet import BasicBlock, Bottleneck, downsample_conv
 from torch import Tensor, nn
 
+from timm_foldnet.models.features import WithIntermediates
 from timm_foldnet.private import feature_take_indices
 
 GROUP_WIDTH = 4  # ResNeXt's channels in a group, in the first stage
@@ -82,7 +83,7 @@ def _dense(counts: list[int], channels: int, growth: int) -> Iterator[Part]:
     yield Part(nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU()), channels)
 
 
-class BaseNetwork(nn.Module):
+class BaseNetwork(WithIntermediates):
     def __init__(
         self,
         kind: str,
@@ -132,25 +133,16 @@ class BaseNetwork(nn.Module):
     def forward_features(self, x: Tensor) -> Tensor:
         return self.blocks(self.stem(x))
 
-    def forward_intermediates(
-        self,
-        x: Tensor,
-        indices: int | list[int] | None = None,
-        norm: bool = False,
-        stop_early: bool = False,
-        output_fmt: str = "NCHW",
-        intermediates_only: bool = False,
-    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """The outputs of the chosen entries of `feature_info`."""
-        if output_fmt != "NCHW":
-            raise ValueError("output_fmt must be NCHW")
-        take, last = feature_take_indices(len(self.feature_info), indices)
-        intermediates = []
-        for index, part in enumerate([*self.stem, *self.blocks][: last + 1 if stop_early else None]):
+    def part_count(self) -> int:
+        return len(self.feature_info)
+
+    def run_parts(self, x: Tensor, take: list[int], count: int) -> tuple[Tensor, list[Tensor]]:
+        taken = []
+        for index, part in enumerate([*self.stem, *self.blocks][:count]):
             x = part(x)
             if index in take:
-                intermediates.append(x)
-        return intermediates if intermediates_only else (x, intermediates)
+                taken.append(x)
+        return x, taken
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True

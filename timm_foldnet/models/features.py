@@ -1,8 +1,40 @@
-"""What `features_only=True` returns."""
+"""timm's interface to a model's intermediate outputs, and what `features_only=True` returns."""
 
 from collections.abc import Mapping
 
-from timm_foldnet.private import FeatureGetterNet
+from torch import Tensor, nn
+
+from timm_foldnet.private import FeatureGetterNet, feature_take_indices
+
+
+class WithIntermediates(nn.Module):
+    """A model that runs its parts one after another."""
+
+    def part_count(self) -> int:
+        """The length of `feature_info`, which TorchScript cannot read."""
+        raise NotImplementedError
+
+    def run_parts(self, x: Tensor, take: list[int], count: int) -> tuple[Tensor, list[Tensor]]:
+        """Run the first `count` parts. Returns the last output, and those of the parts in `take`."""
+        raise NotImplementedError
+
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | list[int] | None = None,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
+        """The outputs of the chosen parts: the last `indices` if an int, all if None. No final norm applies."""
+        if output_fmt != "NCHW":
+            raise ValueError("output_fmt must be NCHW")
+        take, last = feature_take_indices(self.part_count(), indices)
+        x, intermediates = self.run_parts(x, take, last + 1 if stop_early else self.part_count())
+        if intermediates_only:
+            return intermediates
+        return x, intermediates
 
 
 class FoldNetFeatures(FeatureGetterNet):

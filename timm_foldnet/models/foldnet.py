@@ -11,15 +11,18 @@ from torch import Tensor, nn
 from timm_foldnet.graph.wiring import checked_skips, skip_sources, stream_indices
 from timm_foldnet.models import parts
 from timm_foldnet.models.config import check_grid, check_size, refresh_cfg
+from timm_foldnet.models.features import WithIntermediates
 from timm_foldnet.models.layers import PositionedStem, Stem
 from timm_foldnet.models.recompute import checkpointed
+from timm_foldnet.models.resampling import grid_of
 from timm_foldnet.models.reversible import checkpointing_step
 from timm_foldnet.models.torch_state import is_eager, is_transforming
 from timm_foldnet.private import feature_take_indices
 
-PATCH_SIZE = 2
-# The keys of the wiring, and of the parts that are not the paper's, in the metadata of a state dict or a file.
-SKIPS, PARTS = "foldnet_skips", "foldnet_parts"
+PATCH_SIZE, KERNEL_SIZE = 2, 5
+_USUAL_SETTINGS = {"kernel_size": KERNEL_SIZE, "act_layer": nn.GELU, "norm_layer": nn.BatchNorm2d}
+# Keys in the metadata of a state dict or a safetensors file; see `weights_metadata`.
+SKIPS, PARTS, GRID = "foldnet_skips", "foldnet_parts", "foldnet_grid"
 
 
 def _record_wiring(model: "FoldNet", state: object, prefix: str, metadata: dict[str, object]) -> None:
@@ -27,7 +30,7 @@ def _record_wiring(model: "FoldNet", state: object, prefix: str, metadata: dict[
     metadata.update(model.weights_metadata())
 
 
-class FoldNet(nn.Module):
+class FoldNet(WithIntermediates):
     """FoldNet with folding length `fold` (d), width `dim` (h) and `depth` (n) layers.
 
     Args:
@@ -59,7 +62,7 @@ class FoldNet(nn.Module):
         fold: int = 2,
         dim: int = 64,
         depth: int = 16,
-        kernel_size: int = 5,
+        kernel_size: int = KERNEL_SIZE,
         patch_size: int = PATCH_SIZE,
         in_chans: int = 3,
         num_classes: int = 1000,
@@ -102,7 +105,7 @@ class FoldNet(nn.Module):
                 self.stem = Stem(in_chans, dim, patch_size, make_act, make_norm)
             self.blocks: Any = nn.ModuleList()
             for index in range(depth):
-                layer = parts.build_layer(make_block, dim, settings | {"index": index})
+                layer = parts.build_layer(make_block, dim, settings | {"index": index}, _USUAL_SETTINGS)
                 layer.connect(streams[index], rates[index])
                 self.blocks.append(layer)
         if dtype is not None:
@@ -117,8 +120,16 @@ class FoldNet(nn.Module):
         return {key: getattr(self, key) for key, default in parts.DEFAULTS.items() if getattr(self, key) != default}
 
     def weights_metadata(self) -> dict[str, object]:
-        """What weights were trained with that their shapes do not tell."""
-        return {SKIPS: list(self.skips)} | ({PARTS: self.own_parts()} if self.own_parts() else {})
+        """What weights were trained with that their shapes do not tell.
+
+        That is the wiring, the parts that are not the paper's and, for other patches, how many of them an image had.
+        """
+        metadata: dict[str, object] = {SKIPS: list(self.skips)}
+        if self.own_parts():
+            metadata[PARTS] = self.own_parts()
+        if self.patch_size != PATCH_SIZE and (size := getattr(self, "pretrained_cfg", {}).get("input_size")):
+            metadata[GRID] = grid_of(size, self.patch_size)
+        return metadata
 
     def run_layers(self, x: Tensor, take: list[int], depth: int, checkpointing: bool) -> tuple[Tensor, list[Tensor]]:
         """The stem and the first `depth` layers. Returns the last output, and those of the layers in `take`."""
@@ -140,19 +151,23 @@ class FoldNet(nn.Module):
                     taken.append(x)
         return x, taken
 
-    def _features(self, x: Tensor, take: list[int], depth: int) -> tuple[Tensor, list[Tensor]]:
+    def part_count(self) -> int:
+        return len(self.blocks)
+
+    def run_parts(self, x: Tensor, take: list[int], count: int) -> tuple[Tensor, list[Tensor]]:
+        """`run_layers`, or the fast path in its place."""
         checkpointing = False
         if not torch.jit.is_scripting():  # TorchScript skips this branch, which it could not compile
             checkpointing = self.grad_checkpointing and torch.is_grad_enabled() and not is_transforming()
             if self.fast_path is not None and is_eager(x):
-                found = self.fast_path(self, x, take, depth, checkpointing)
+                found = self.fast_path(self, x, take, count, checkpointing)
                 if found is not None:
                     return found
-        return self.run_layers(x, take, depth, checkpointing)
+        return self.run_layers(x, take, count, checkpointing)
 
     def forward_features(self, x: Tensor) -> Tensor:
         take: list[int] = []
-        return self._features(x, take, len(self.blocks))[0]
+        return self.run_parts(x, take, len(self.blocks))[0]
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         x = self.head_drop(self.global_pool(x))
@@ -160,24 +175,6 @@ class FoldNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))
-
-    def forward_intermediates(
-        self,
-        x: Tensor,
-        indices: int | list[int] | None = None,
-        norm: bool = False,
-        stop_early: bool = False,
-        output_fmt: str = "NCHW",
-        intermediates_only: bool = False,
-    ) -> list[Tensor] | tuple[Tensor, list[Tensor]]:
-        """x_l for the chosen layers: the last `indices` if an int, all if None. There is no final norm to apply."""
-        if output_fmt != "NCHW":
-            raise ValueError("output_fmt must be NCHW")
-        take, last = feature_take_indices(len(self.blocks), indices)
-        x, intermediates = self._features(x, take, last + 1 if stop_early else len(self.blocks))
-        if intermediates_only:
-            return intermediates
-        return x, intermediates
 
     def prune_intermediate_layers(
         self, indices: int | list[int] = 1, prune_norm: bool = False, prune_head: bool = True

@@ -33,11 +33,12 @@ class PositionedStem(Stem):
     ) -> None:
         super().__init__(in_chans, dim, patch_size, act_layer, norm_layer)
         self.position = nn.Parameter(trunc_normal_(torch.empty(1, dim, *grid), std=0.5))
+        self.size_error = f"this block takes images of its img_size only, {grid[0] * patch_size}x{grid[1] * patch_size}"
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.norm(self.act(self.conv(x)))
         for axis in (2, 3):
-            torch._assert(x.shape[axis] == self.position.shape[axis], "this block takes images of its img_size only")
+            torch._assert(x.shape[axis] == self.position.shape[axis], self.size_error)
         return x + self.position.to(x.dtype)
 
 
@@ -113,7 +114,7 @@ class CustomLayer(ResidualBlock):
         self.branch = branch
 
     def mix(self, x: Tensor) -> Tensor:
-        out = self.branch(x)
+        out = self.branch(x.clone())  # x is also a later layer's skip, and a block may work in place
         # The sum would broadcast some other shapes without a word.
-        torch._assert(out.shape == x.shape, "a block must return the shape that it is given, (N, dim, H, W)")
+        torch._assert(out.shape == x.shape, f"a block must return the shape that it gets, {x.shape}, not {out.shape}")
         return out

@@ -1,8 +1,9 @@
-"""Every change that we make to another library: three names in timm's factory, and one method of transformers.
+"""Every change that we make to another library: three names in timm's factory, and two methods of transformers.
 
 Neither has a hook for these jobs. Each wrapper passes other people's models through unchanged.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from functools import cache, partial, wraps
@@ -12,20 +13,23 @@ from typing import Any
 from timm.models import PretrainedCfg
 from torch import Tensor, nn
 
+from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models import provenance
-from timm_foldnet.models.config import FoldNetCfg, parse_name
-from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.config import FoldNetCfg, parse_name, wiring_incoherence
+from timm_foldnet.models.foldnet import PARTS
+from timm_foldnet.models.resampling import with_grid
 from timm_foldnet.private import factory
 
-TRANSFORMERS_CONFIG = "transformers.models.timm_wrapper.configuration_timm_wrapper"
+TRANSFORMERS_WRAPPER = "transformers.models.timm_wrapper.modeling_timm_wrapper"
 
 
 def _is_model(register: Callable[[str], None], original: Callable[[str], bool], name: str) -> bool:
     """Register a size when it is first asked for. timm would refuse the name before any code of ours ran."""
     if parse_name(name):
         register(name)
-    if module := sys.modules.get(TRANSFORMERS_CONFIG):  # its wrapper builds every model through this factory
+    if module := sys.modules.get(TRANSFORMERS_WRAPPER):  # it builds every model through this factory
         _save_current_labels(module.TimmWrapperConfig)
+        _check_what_is_built(module.TimmWrapperPreTrainedModel)
     return original(name)
 
 
@@ -38,11 +42,14 @@ def _resolve_pretrained_cfg(
 
 def _load_checkpoint(original: Callable[..., object], model: nn.Module, path: str | Path) -> object:
     """Check the wiring of `checkpoint_path`, which timm does not show to a model's entrypoint."""
-    if not any(isinstance(part, FoldNet) for part in model.modules()):
+    if not (nets := provenance.foldnets_in(model)):
         return original(model, path)
 
-    def checked(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-        return provenance.check(state, model, provenance.of_file(Path(path)))
+    def checked(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+        trained = provenance.of_file(Path(path))
+        if trained and trained.grid:
+            model.pretrained_cfg.update(with_grid(model.pretrained_cfg, trained.grid, nets[0].patch_size))
+        return provenance.check(state, model, trained)
 
     return original(model, path, filter_fn=checked)
 
@@ -60,6 +67,28 @@ def _save_current_labels(config_class: Any) -> None:
         return saved
 
     config_class.to_dict = to_dict
+
+
+@cache
+def _check_what_is_built(model_class: Any) -> None:
+    """`from_pretrained(model_args=...)` replaces all the saved arguments, and then loads the weights by itself."""
+    original = model_class.post_init
+
+    @wraps(original)
+    def post_init(wrapper: Any) -> None:
+        config = wrapper.config
+        for net in provenance.foldnets_in(wrapper) if config.name_or_path else ():
+            saved = getattr(config, "incoherence", None)
+            if saved is not None and not math.isclose(saved, wiring_incoherence(tuple(net.skips))):
+                raise FoldNetError(
+                    "these weights were trained with another wiring. model_args replaces the one in their config.json, "
+                    "so repeat its fold, depth and skips"
+                )
+            if hasattr(config, PARTS):
+                provenance.check_parts(net, getattr(config, PARTS))
+        original(wrapper)
+
+    model_class.post_init = post_init
 
 
 def apply(register: Callable[[str], None]) -> None:

@@ -7,7 +7,7 @@ the arguments in a checkpoint of timm's `train.py`, or the `config.json` of thei
 
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.graph.wiring import skip_sources
 from timm_foldnet.models import parts, weights
 from timm_foldnet.models.config import check_size, parse_name
-from timm_foldnet.models.foldnet import PARTS, SKIPS, FoldNet
+from timm_foldnet.models.foldnet import GRID, PARTS, SKIPS, FoldNet
 
 # The files that a config.json speaks for. Any other file in its folder may be of another model.
 DESCRIBED_FILES = (weights.WEIGHTS, "pytorch_model.bin", "pytorch_model.pth", "model.pth")
@@ -29,31 +29,40 @@ DESCRIBED_FILES = (weights.WEIGHTS, "pytorch_model.bin", "pytorch_model.pth", "m
 
 class Trained(NamedTuple):
     skips: list[int]
-    parts: Mapping[str, object]  # by keyword. One that is left out is the paper's
+    parts: Mapping[str, object]  # by keyword, where they are known not to be the paper's
+    grid: Sequence[int] | None = None  # the rows and columns of patches in an image, where the weights note them
 
 
 Found = Trained | None  # None where the source does not say
 
 
 def check(state: dict[str, Tensor], model: nn.Module, trained: Found) -> dict[str, Tensor]:
-    """Return `state`, unless `model` is wired otherwise than `trained`, or lacks a part that it had.
-
-    A part that the caller has chosen stands, as when timm's weights are fine-tuned with another activation.
-    """
-    skips, own_parts = trained or _of_shipped_tensors(state) or Trained([], {})
-    for net in (module for module in model.modules() if isinstance(module, FoldNet)):
-        if net.skips[: len(skips)] != skips[: len(net.skips)]:  # another depth is left to the check of the shapes
-            raise FoldNetError(
-                f"these weights were trained with another wiring, {_as_keyword(skips)}. Build the model with that, "
-                "or to rewire them on purpose, copy them over with load_state_dict"
-            )
-        for key, default in parts.DEFAULTS.items():
-            if getattr(net, key) == default != own_parts.get(key, default):
+    """Return `state`, unless `model` is wired otherwise than `trained`, or has other parts."""
+    if trained := trained or _of_shipped_tensors(state):
+        for net in foldnets_in(model):
+            if net.skips[: len(trained.skips)] != trained.skips[: len(net.skips)]:  # the shapes tell another depth
                 raise FoldNetError(
-                    f"these weights were trained with {key}={own_parts[key]!r}. Build the model with that, "
-                    "or to change it on purpose, copy them over with load_state_dict"
+                    f"these weights were trained with another wiring, {_as_keyword(trained.skips)}. Build the model "
+                    "with that, or to rewire them on purpose, copy them over with load_state_dict"
                 )
+            check_parts(net, trained.parts)
     return state
+
+
+def check_parts(net: FoldNet, trained: Mapping[str, object]) -> None:
+    """An activation or a norm that the caller has chosen stands, as when timm's weights get a frozen BatchNorm."""
+    for key, default in parts.DEFAULTS.items():
+        ours = getattr(net, key)
+        theirs = trained.get(key, ours)
+        if ours != theirs and (key == "block" or ours == default):
+            raise FoldNetError(
+                f"these weights were trained with {key}={theirs!r}. Build the model with that, "
+                "or to change it on purpose, copy them over with load_state_dict"
+            )
+
+
+def foldnets_in(model: nn.Module) -> list[FoldNet]:
+    return [module for module in model.modules() if isinstance(module, FoldNet)]
 
 
 def _as_keyword(skips: list[int]) -> str:
@@ -80,14 +89,14 @@ def of_file(path: Path) -> Found:
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-        found = _of_metadata({key: json.loads(metadata[key]) for key in (SKIPS, PARTS) if key in metadata})
+        found = _of_metadata({key: json.loads(metadata[key]) for key in (SKIPS, PARTS, GRID) if key in metadata})
     else:  # as timm reads it: tensors and plain values only
         found = _of_checkpoint(private.torch_load(str(path), weights_only=True, mmap=zipfile.is_zipfile(path)))
     return found or (_of_folder(path.parent) if path.name in DESCRIBED_FILES else None)
 
 
 def _of_metadata(metadata: Mapping[str, Any]) -> Found:
-    return Trained(metadata[SKIPS], metadata.get(PARTS, {})) if SKIPS in metadata else None
+    return Trained(metadata[SKIPS], metadata.get(PARTS, {}), metadata.get(GRID)) if SKIPS in metadata else None
 
 
 def _of_state(state: object) -> Found:

@@ -55,7 +55,12 @@ class ModuleState:
         self.buffer_slots = [slot for module in modules for slot in buffer_slots(module)]
         self.mode_slots = [(vars(module), "training") for module in modules]
         self.parameters: list[Tensor] = [holder[name] for holder, name in self.parameter_slots]
-        self.buffers: list[Tensor] = [holder[name] for holder, name in self.buffer_slots]
+        # A forward pass may change a buffer and then read it, as spectral norm does. BatchNorm never does both.
+        self.buffers: list[Tensor] = [
+            holder[name] if isinstance(module, nn.BatchNorm2d) else holder[name].clone()
+            for module in modules
+            for holder, name in buffer_slots(module)
+        ]
         self.modes = [module.training for module in modules]
 
     @contextmanager

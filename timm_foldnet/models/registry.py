@@ -26,10 +26,10 @@ from timm_foldnet.models.config import (
     wiring_incoherence,
 )
 from timm_foldnet.models.features import FoldNetFeatures
-from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.foldnet import PATCH_SIZE, FoldNet
 from timm_foldnet.models.growth import grown_state
 from timm_foldnet.models.interface import TimmModel
-from timm_foldnet.models.resampling import with_patch_size
+from timm_foldnet.models.resampling import grid_of, patch_size_of, with_grid, with_patch_size
 from timm_foldnet.paper import EXPERIMENTS
 from timm_foldnet.private import mark_as_loaded, resolve_pretrained_cfg
 
@@ -94,8 +94,15 @@ def _create(
         trained = (
             provenance.of_arguments(name, {}) if is_shipped else provenance.of_source(cfg, kwargs.get("cache_dir"))
         )
-        size_to_scale: Any = {} if "input_size" in (pretrained_cfg_overlay or {}) else model.pretrained_cfg
-        state = with_patch_size(provenance.check(state, model, trained), size_to_scale, model.patch_size)
+        provenance.check(state, model, trained)
+        config: Any = model.pretrained_cfg
+        grid = trained.grid if trained and not cfg.source else None  # a folder or a repo has a config of its own
+        if grid is None and patch_size_of(state) != model.patch_size:
+            described = kwargs.get("pretrained_model_args", {}).get("patch_size", PATCH_SIZE)
+            grid = grid_of(config["input_size"], described)
+        if grid and "input_size" not in (pretrained_cfg_overlay or {}):
+            config.update(with_grid(config, grid, model.patch_size))
+        state = with_patch_size(state, model.patch_size)
         return weights.fitted(state, model)
 
     depth = kwargs["depth"]
@@ -149,9 +156,10 @@ def grow(model: nn.Module, name: str, **kwargs: Any) -> TimmModel:
         raise FoldNetError(
             f"growing keeps the folding length, and {name} does not have {model.fold}. Choose one that does"
         )
-    state = with_patch_size(model.state_dict(), larger.pretrained_cfg, larger.patch_size)
-    larger.load_state_dict(grown_state(state, larger))
-    refresh_cfg(larger)
+    larger.load_state_dict(grown_state(with_patch_size(model.state_dict(), larger.patch_size), larger))
+    if larger.patch_size != model.patch_size:
+        grid = grid_of(larger.pretrained_cfg["input_size"], model.patch_size)
+        larger.pretrained_cfg.update(with_grid(larger.pretrained_cfg, grid, larger.patch_size))
     return larger.train(model.training)
 
 

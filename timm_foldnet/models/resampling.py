@@ -1,4 +1,4 @@
-"""Trained weights for another patch size."""
+"""Trained weights for another patch size, and the size of image that they then take."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,18 +10,23 @@ from torch import Tensor
 STEM = "stem.conv.weight"  # (dim, in_chans, patch_size, patch_size)
 
 
-def scaled_size(size: Sequence[int], old_patch: int, new_patch: int) -> tuple[int, int]:
-    """The (height, width) that has as many of the new patches as `size` has of the old."""
-    height, width = (side // old_patch * new_patch for side in size)
-    return height, width
+def patch_size_of(state: dict[str, Tensor]) -> int | None:
+    return state[STEM].size(3) if STEM in state and state[STEM].dim() == 4 else None
 
 
-def with_patch_size(state: dict[str, Tensor], cfg: dict[str, Any], patch_size: int) -> dict[str, Tensor]:
-    """Weights that compute nearly the same on images that are scaled as the patches are. `cfg` gets that input size."""
-    weight = state.get(STEM)
-    if weight is None or weight.dim() != 4 or weight.size(3) == patch_size:
+def grid_of(size: Sequence[int], patch_size: int) -> list[int]:
+    """The rows and columns of patches in an image whose `size` ends in (height, width)."""
+    return [side // patch_size for side in size[-2:]]
+
+
+def with_grid(cfg: dict[str, Any], grid: Sequence[int], patch_size: int) -> dict[str, Any]:
+    """The entries of a timm config for images of so many patches."""
+    return {"input_size": (cfg["input_size"][0], *(count * patch_size for count in grid)), "pool_size": tuple(grid)}
+
+
+def with_patch_size(state: dict[str, Tensor], patch_size: int) -> dict[str, Tensor]:
+    """Weights that compute nearly the same on images that are scaled as the patches are."""
+    if patch_size_of(state) in (None, patch_size):
         return state
-    if "input_size" in cfg:
-        cfg["input_size"] = (cfg["input_size"][0], *scaled_size(cfg["input_size"][1:], weight.size(3), patch_size))
-    precise = weight.to(torch.promote_types(weight.dtype, torch.float32))  # shipped weights are float16
+    precise = state[STEM].to(torch.promote_types(state[STEM].dtype, torch.float32))  # shipped weights are float16
     return state | {STEM: resample_patch_embed(precise, [patch_size, patch_size])}

@@ -22,7 +22,7 @@ from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.files import check_version, read_json, write_bytes, write_json
 from timm_foldnet.models import parts
 from timm_foldnet.models.config import MAX_PARAMETERS, CfgWithIncoherence, model_args, parse_name
-from timm_foldnet.models.foldnet import FoldNet
+from timm_foldnet.models.foldnet import PARTS, FoldNet
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.models.registry import register
 from timm_foldnet.models.weights import CONFIG, DATA_FIELDS, WEIGHTS
@@ -168,6 +168,8 @@ def _config_of(model: TimmModel) -> dict[str, Any]:
     if isinstance(model, FoldNet):
         noted = {key: value for key, value in config["model_args"].items() if key not in parts.DEFAULTS}
         config["model_args"] = noted | model_args(model)
+        if model.own_parts():  # again, where transformers' `model_args` cannot replace them
+            config[PARTS] = model.own_parts()
         config["incoherence"] = nested.pop("incoherence")  # timm rejects fields that it does not know in there
         nested["pool_size"] = [side // model.patch_size for side in cfg["input_size"][1:]]
     elif isinstance(cfg, CfgWithIncoherence):

@@ -1,6 +1,7 @@
 """The shipped weights, and the checks that any FoldNet weights pass before they are loaded."""
 
 import hashlib
+import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -84,8 +85,9 @@ def checked_source(name: str, cfg: PretrainedCfg, cache_dir: str | Path | None) 
 
 def fitted(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Refuse weights of another trunk. With a new `num_classes`, timm would load whatever part of them fits."""
-    ours = {key: value.shape for key, value in model.state_dict().items() if not key.startswith("head.")}
-    theirs = {key: value.shape for key, value in state.items() if not key.startswith("head.")}
+    left_out = re.compile(r"head\..*|.*\.num_batches_tracked")  # a frozen BatchNorm counts no batches
+    ours = {key: value.shape for key, value in model.state_dict().items() if not left_out.fullmatch(key)}
+    theirs = {key: value.shape for key, value in state.items() if not left_out.fullmatch(key)}
     for shapes in (ours, theirs):  # timm adapts the number of input channels
         if "stem.conv.weight" in shapes:
             shapes["stem.conv.weight"] = shapes["stem.conv.weight"][:1] + shapes["stem.conv.weight"][2:]

@@ -100,7 +100,7 @@ def _new_run(options: TrainOptions, dataset: Dataset, runtime: Runtime) -> tuple
     runtime.seed(seed)
     model = start.build(dataset.classes, size, recipe)
     channels = getattr(model, "in_chans", None) or options.in_chans or model.pretrained_cfg.get("input_size", (3,))[0]
-    resizing = resolution.choose_resizing(options, start, found, size)
+    resizing = resolution.choose_resizing(options, start, found, size, dataset.squashed)
     preprocessing = model_preprocessing(model, input_size=(channels, *size), **resizing)
     describe_inputs(model, readable(dataset.classes), preprocessing)
     if start.module:

@@ -96,7 +96,7 @@ class Display:
     def epoch(self, row: dict[str, Any], split: str) -> None:
         smaller = f" at {row['img_size']} pixels" if row["img_size"] < max(self.batches.size) else ""
         text = self._summary(row["epoch"], row["train_loss"], row["train_top1"])
-        say(f"{text}  {split} {row['eval_top1']:.2f}%{smaller}  {self._pace()}")
+        say(f"{text}  {split} {row['eval_top1']:.2f}%{smaller}  {self._pace()}".rstrip())
         self.shown = time.monotonic()
 
     def _summary(self, epoch: int, loss: float, top1: float) -> str:
@@ -104,9 +104,11 @@ class Display:
 
     def _pace(self) -> str:
         """Speed and time left. A step's cost is taken to follow the area of its images."""
+        if len(self.marks) < 2:
+            return ""
         step = self.marks[-1][1]
         # The median leaves out the pauses to compile, evaluate and save.
-        per_step = statistics.median([(b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(self.marks)] or [0.0])
+        per_step = statistics.median([(b[0] - a[0]) / (b[1] - a[1]) for a, b in pairwise(self.marks)])
         ahead = self.areas[min(99, 100 * step // self.steps) :]
         left = per_step * (self.steps - step) * statistics.mean(ahead) / ahead[0]
         return f"{self.batches.images_per_step / per_step if per_step else 0:,.0f} img/s  {duration(left)} left"

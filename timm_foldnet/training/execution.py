@@ -1,7 +1,9 @@
 """How a model runs in training: on the fast path or not, and with gradient checkpointing if a batch needs it."""
 
 from timm_foldnet.errors import FoldNetError, brief
+from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.interface import TimmModel
+from timm_foldnet.models.parts import BUILT_IN_BLOCKS
 from timm_foldnet.run_folder.checkpoint import State
 from timm_foldnet.runtime.context import Runtime
 from timm_foldnet.training.memory import batch_fits
@@ -20,9 +22,10 @@ def choose_execution(
     try:
         fits = batch_fits(model, size, recipe.batch_size // runtime.processes, runtime) if steps else True
     except (RuntimeError, ValueError, AssertionError) as error:
-        raise FoldNetError(
-            f"{settings.model} cannot take {size[1]}x{size[2]} images ({brief(error)}). Set --img-size"
-        ) from error
+        own_block = isinstance(model, FoldNet) and model.block not in BUILT_IN_BLOCKS
+        advice = f"Check the block {model.block}" if own_block else "Set --img-size"
+        cause = f"{settings.model} cannot take {size[1]}x{size[2]} images ({brief(error)})"
+        raise FoldNetError(f"{cause}. {advice}") from error
     tight = not runtime.gather(int(fits)).all()
     state.grad_checkpointing = (state.grad_checkpointing or tight) if checkpointing is None else checkpointing
     if state.grad_checkpointing:

@@ -18,10 +18,10 @@ import psutil
 import torch
 from filelock import FileLock, Timeout
 
-from timm_foldnet import user_code
 from timm_foldnet.data.dataset import Dataset
 from timm_foldnet.data.in_memory import as_dataset
 from timm_foldnet.errors import FoldNetError, Interrupted
+from timm_foldnet.models import user_code
 from timm_foldnet.options import DataOptions
 from timm_foldnet.processes import follow_parent
 from timm_foldnet.progress import say

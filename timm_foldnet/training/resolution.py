@@ -100,10 +100,13 @@ def choose_size(options: TrainOptions, start: StartingPoint, found: ImageSizes, 
 
 
 def choose_resizing(
-    options: TrainOptions, start: StartingPoint, found: ImageSizes, size: tuple[int, int]
+    options: TrainOptions, start: StartingPoint, found: ImageSizes, size: tuple[int, int], squashed: bool
 ) -> dict[str, Any]:
-    """What replaces the model's own data config. By default no part of a picture is cut off."""
-    if options.crop_mode == "squash" or (options.crop_mode is None and not found.have_shape(size)):
+    """What replaces the model's own data config. By default no part of a picture is cut off.
+
+    If the data was `squashed` when it was prepared, new pictures must be too.
+    """
+    if options.crop_mode == "squash" or (options.crop_mode is None and (squashed or not found.have_shape(size))):
         return {"crop_mode": "squash", "crop_pct": 1.0}
     resizing: dict[str, Any] = {} if start.pretrained else {"crop_pct": 1.0}
     return resizing | ({"crop_mode": options.crop_mode} if options.crop_mode else {})

@@ -20,7 +20,7 @@ from timm_foldnet.models.config import parse_name
 from timm_foldnet.models.foldnet import PATCH_SIZE, FoldNet
 from timm_foldnet.models.interface import TimmModel, output_layers
 from timm_foldnet.models.modules import adopt, has_known_size
-from timm_foldnet.models.resampling import scaled_size
+from timm_foldnet.models.resampling import grid_of, with_grid
 from timm_foldnet.models.weights import IMAGENET_LICENSE, RECORD, shipped
 from timm_foldnet.run_folder.folder import RunFolder
 from timm_foldnet.training.options import DEFAULT_MODEL, TrainOptions
@@ -75,9 +75,8 @@ class StartingPoint:
             with storage.one_line_errors(source):
                 any_size = not parts.has_fixed_size(parts.name_of((config.model_args | kwargs).get("block", "conv")))
                 if pretrained and "patch_size" in kwargs:  # its stem will be resampled
-                    channels, *size = cfg["input_size"]
-                    old_patch = config.model_args.get("patch_size", PATCH_SIZE)
-                    cfg = cfg | {"input_size": (channels, *scaled_size(size, old_patch, kwargs["patch_size"]))}
+                    grid = grid_of(cfg["input_size"], config.model_args.get("patch_size", PATCH_SIZE))
+                    cfg = cfg | with_grid(cfg, grid, kwargs["patch_size"])
         elif any(map(callable, kwargs.values())):
             raise FoldNetError(
                 "a class in model_kwargs cannot be saved for this model. Build the module, and pass that"
@@ -101,7 +100,7 @@ class StartingPoint:
         """Whether these are published weights for what looks like this very dataset."""
         folder = None if self.module else storage.folder_of(self.name)
         record = read_json(folder / RECORD) if folder and (folder / RECORD).is_file() else None
-        record = record or shipped().get(f"{self.cfg['architecture']}.{self.cfg.get('tag')}")
+        record = record or shipped().get(f"{self.cfg.get('architecture')}.{self.cfg.get('tag')}")
         if not (record and self.knows(dataset.classes)):
             return False
         return math.isclose(record["training"][-1]["images"], len(dataset.split("train").labels), rel_tol=0.05)

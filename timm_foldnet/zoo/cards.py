@@ -100,7 +100,7 @@ def _results(record: Record) -> str:
         "expected calibration error": _calibration(record),
         "incoherence": record["incoherence"] and f"{record['incoherence']:.4f}",
         "parameters": f"{record['parameters']:,}",
-        "GFLOP an image": f"{record['flops'] / 1e9:.3f} at {'x'.join(map(str, record['input_size']))}",
+        "GFLOP an image": f"{record['flops'] / 1e9:.3g} at {'x'.join(map(str, record['input_size']))}",
     }
     return markdown_table([["measure", "value"], *([name, value] for name, value in rows.items() if value)])
 
@@ -176,7 +176,7 @@ def repo_card(record: Record, repo: str | None = None) -> str:
         _classes(record["labels"]) if "labels" in record else "",
         *(
             f"It has a part of its author's own, {text(name)}, whose code is not in this repo. "
-            "Pass that to `timm_foldnet.register_block` before you load the model."
+            "Pass that to `timm_foldnet.register_block` before you load the model, or give a command `--import`."
             for name in record.get("blocks_to_register", ())
         ),
         _code(usage, "python"),

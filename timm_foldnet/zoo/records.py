@@ -85,7 +85,7 @@ def describe_run(folder: Path, model: TimmModel, name: str) -> Record:
         "name": name,
         "labels": model.pretrained_cfg["label_names"],
         "base_model": model.base_model,
-        "blocks_to_register": list(filter(must_be_registered, own_parts.values())),
+        "blocks_to_register": [part for keyword, part in own_parts.items() if must_be_registered(keyword, part)],
         "data": {
             "title": settings["dataset"],
             "split": result["scores"]["split"],

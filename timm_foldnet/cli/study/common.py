@@ -86,7 +86,7 @@ def run_study(
         fitted = queue.fitted(len(to_do))
         seconds, jobs = estimate(fitted), fitted.processes or 1
         cost = duration(sum(seconds[trial.name] for trial in to_do) / jobs)
-        say(f"cost    about {cost}, as {jobs} job{'s' * (jobs > 1)} on this machine")
+        say(f"cost    about {cost}, as {jobs} job{'s' * (jobs > 1)} on this machine, plus start-up")
     if args.plan:
         return
     try:

@@ -76,7 +76,8 @@ class Schedule:
             return [before, convolve, self.blocks((batchnorm.forward, index))]
 
         if layer == 0:
-            return stage(0, fusion.pack, self.strips(*[(layout.read_patches, 0)] * (not again), (pointwise.forward, 0)))
+            read = [] if again else [(layout.read_patches, 0)]
+            return stage(0, fusion.pack, self.strips(*read, (pointwise.forward, 0)))
         first, second = 2 * layer - 1, 2 * layer
         return [
             *stage(first, self.depthwise.prepare, self.planes(*make_input, (self.depthwise.forward, first))),
@@ -89,7 +90,7 @@ class Schedule:
         phases = [self.planes((residual.clear_gradient, 2 * depth), *self._output_gradient(depth))]
         for layer in range(depth, request.first_trained - 1, -1):
             if request.recompute:
-                undo = [(residual.subtract_exactly, 2 * layer)] * (request.reversible and layer > 0)
+                undo = [(residual.subtract_exactly, 2 * layer)] if request.reversible and layer > 0 else []
                 phases += self._transform(layer, self._read_stream(layer - 1), again=True)
                 phases.append(self.planes(*undo, (residual.sum_gradient, 2 * layer)))
             phases += self._pointwise_backward(layer)
@@ -99,7 +100,7 @@ class Schedule:
 
     def _output_gradient(self, layer: int) -> list[Step]:
         """Complete x_l's gradient, from the part that came through the next layer."""
-        steps = [(layout.add_feature_gradient, 2 * layer)] * (layer in self.request.outputs)
+        steps = [(layout.add_feature_gradient, 2 * layer)] if layer in self.request.outputs else []
         steps.append((residual.add_gradients, 2 * layer))
         return steps if self.request.recompute else [*steps, (residual.sum_gradient, 2 * layer)]
 

@@ -53,13 +53,14 @@ def short_name(network: Network, among: Sequence[Network]) -> str:
     if len({other.name for other in among}) == len(among):
         return network.name
     own = [f"{key}={network.kwargs[key]}" for key in _varying(network, among)]
-    return " ".join([network.name] * any(other.name != network.name for other in among) + own)
+    one_family = all(other.name == network.name for other in among)
+    return " ".join(own if one_family else [network.name, *own])
 
 
 def series_title(series: Sequence[Network]) -> str:
     """The models' name and the keys that vary, or their several names."""
-    keys = _varying(series[0], series)
-    return ", ".join(dict.fromkeys(network.name for network in series)) + f" by {' and '.join(keys)}" * bool(keys)
+    names, keys = ", ".join(dict.fromkeys(network.name for network in series)), _varying(series[0], series)
+    return f"{names} by {' and '.join(keys)}" if keys else names
 
 
 def parse_series(text: str) -> list[Network]:

@@ -93,7 +93,7 @@ def answer(found: Findings) -> str:
 
 def _schedule(design: Design) -> str:
     recipe = design.training()
-    text = f"A run has {'up to ' * bool(recipe.patience)}{recipe.epochs} epochs"
+    text = f"A run has {'up to ' if recipe.patience else ''}{recipe.epochs} epochs"
     text += f", which repeat a small subset to reach about {design.min_steps:,} steps." if design.min_steps else "."
     if design.per_class:
         text += f" In the growing regime a class brings up to {design.per_class:,} images."
@@ -131,7 +131,7 @@ def gains(found: Findings, regime: Regime) -> str:
 
     def row(first: Network, second: Network, series: Sequence[Network]) -> list[object]:
         before, after = (short_name(network, series) for network in (first, second))
-        step = f"{series[0].name} " * (series[0].name not in before) + f"{before} to {after}"
+        step = f"{before} to {after}" if series[0].name in before else f"{series[0].name} {before} to {after}"
         cells = (found.gain(first, second, regime, k).text("+.1f") for k in found.steps(regime))
         return [step, f"{2 ** found.doublings(first, second):.1f}x", *cells]
 

@@ -83,7 +83,8 @@ def tables(cells: Sequence[Cell], runs: Sequence[Run], known: dict[tuple[str, bo
         scores = mean([run.top1 for run in own]).text(), mean([max(run.curve) for run in own]).text()
         row = [cell.depth, cell.label, f"{cell.incoherence:.4f}", len(own), *scores]
         theirs = known.get((cell.architecture, bool(cell.mixup))) if isinstance(cell.wiring, int) else None
-        return [*row, effect(runs, cell.__eq__)[0].text("+.2f"), *([f"{theirs:.2f}" if theirs else "-"] * beside)]
+        row.append(effect(runs, cell.__eq__)[0].text("+.2f"))
+        return [*row, shown(theirs)] if beside else row
 
     def of_wiring(label: str | None) -> list[object]:
         gain, pairs = effect(runs, lambda cell: label in (None, cell.label))
@@ -95,13 +96,13 @@ def tables(cells: Sequence[Cell], runs: Sequence[Run], known: dict[tuple[str, bo
         return [held, shown(correlation, "+.2f"), found.text("+.2f"), found.p_text]
 
     beside = any((cell.architecture, bool(cell.mixup)) in known for cell in cells)
-    header = ["depth", "wiring", "incoherence", "runs", "top-1", "best epoch", "gain", *["paper"] * beside]
+    header = ["depth", "wiring", "incoherence", "runs", "top-1", "best epoch", "gain", *(["paper"] if beside else [])]
     folded: list[str | None] = list(dict.fromkeys(cell.label for cell in cells if cell.wiring != 1))
+    if len(folded) > 1:
+        folded.append(None)  # a row for all of them together
     return {
         "cells": table(header, map(of_cell, sorted(cells, key=lambda cell: cell.depth))),
-        "effects": table(
-            ["over all depths", "pairs", "gain", "p", "detectable"], map(of_wiring, folded + [None] * (len(folded) > 1))
-        ),
+        "effects": table(["over all depths", "pairs", "gain", "p", "detectable"], map(of_wiring, folded)),
         "fits": table(
             ["held fixed", "correlation with incoherence", "points for 0.1 of it", "p"], map(of_fit, (False, True))
         ),

@@ -1,15 +1,23 @@
 """Running the files that a user names with --import, in a command and again in each of its worker processes."""
 
 import sys
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
+
+from torch import nn
+
+from timm_foldnet.models.parts import BadPart, name_of
 
 imported: list[Path] = []
 
 
 def import_file(path: Path) -> None:
-    """As `import` would, so the file can import its neighbours, and its `__main__` part does not run."""
+    """As `import` would, so the file can import its neighbours, and its `__main__` part does not run.
+
+    The modules' classes in it become known by name.
+    """
     path = path.expanduser().resolve(strict=True)
     if path in imported:
         return
@@ -22,3 +30,7 @@ def import_file(path: Path) -> None:
     sys.modules[name] = module = module_from_spec(spec)
     loader.exec_module(module)
     imported.append(path)
+    for value in vars(module).values():
+        if isinstance(value, type) and issubclass(value, nn.Module):
+            with suppress(BadPart):  # its name is taken, and it may well be no block
+                name_of(value)
