@@ -111,6 +111,18 @@ def test_a_change_after_the_first_call_takes_effect(twins, name):
     assert_same(plain, fast, images)
 
 
+def test_a_change_takes_effect_however_often_it_is_made_and_undone(twins):
+    """Python specialises an assignment that it has run often, and then writes to the dictionary in another way."""
+    plain, fast, images = twins
+    for turn in range(40):
+        for model in (plain, fast):
+            object.__setattr__(model.blocks[0].norm2, "eps", 1e-5)
+            vars(model.blocks[1].norm1)["eps"] = 1 + turn // 3
+            model.blocks[2].norm1.eps = 1 + turn // 2
+        with torch.no_grad():
+            assert_close(fast(images), plain(images), atol=1e-5, rtol=1e-4)
+
+
 def test_the_kernels_return_once_a_hook_is_removed(twins):
     _, fast, images = twins
     with fast.blocks[0].register_forward_hook(lambda *_: None):

@@ -10,7 +10,7 @@ from timm.layers import DropPath
 from torch import Tensor, nn
 
 from timm_foldnet.models.layers import Layer, Stem
-from timm_foldnet.models.torch_state import HOOKS, is_intercepted
+from timm_foldnet.models.torch_state import HOOKS, dict_version, is_intercepted
 
 _STAGE = (nn.Conv2d, nn.GELU, nn.BatchNorm2d)
 _STEM = dict(zip(("conv", "act", "norm"), _STAGE, strict=True))
@@ -32,6 +32,7 @@ _SETTINGS: dict[type, tuple[str, ...]] = {
     Layer: ("_modules", "source", "stream"),
     nn.Module: ("_modules",),
 }
+_HOLDERS = ("_parameters", "_buffers", "_modules")
 _EMPTY: dict[str, object] = {}
 
 
@@ -76,6 +77,15 @@ class Watch:
         self._known_memory = self._memory()
         # Assigning to `.data` would free a tensor's memory, and another tensor could then get the same address.
         self._storages = [tensor.untyped_storage() for tensor in self._read]
+        self._note_versions()
+
+    def _note_versions(self) -> None:
+        """While no dictionary of the modules has been written to, their contents need no comparing."""
+        hooks = [attributes[name] for attributes in self._attributes for name in HOOKS]
+        held = [attributes[name] for attributes in self._attributes for name in _HOLDERS]
+        # That the empty ones still are is quicker to tell than their versions.
+        empty, filled = [d for d in hooks + held if not d], self._attributes + [d for d in hooks + held if d]
+        self._untouched = empty, filled, list(map(dict_version, filled))  # one assignment, for other threads
 
     def _memory(self) -> tuple[list[int], list[bool], list[int]]:
         """Besides the addresses, what shows that `.data` is now a transposed or shorter view of the same memory."""
@@ -85,15 +95,23 @@ class Watch:
     def same_memory(self) -> bool:
         return self._memory() == self._known_memory
 
+    def _same_contents(self) -> bool:
+        empty, filled, versions = self._untouched
+        if not any(empty) and list(map(dict_version, filled)) == versions:
+            return True
+        same = (
+            list(map(call, self._getters, self._attributes)) == self._known_settings
+            and list(map(len, self._attributes)) == self._known_counts
+            and all(map(is_, chain.from_iterable(self._tensors), self._known_tensors))
+        )
+        if same:  # something was put back as it was
+            self._note_versions()
+        return same
+
     def unchanged(self) -> bool:
         try:
-            return (
-                list(map(call, self._getters, self._attributes)) == self._known_settings
-                and list(map(len, self._attributes)) == self._known_counts
-                and (list(map(type, self._parts)), _methods()) == self._known_classes
-                and all(map(is_, chain.from_iterable(self._tensors), self._known_tensors))
-                and self.same_memory()
-            )
+            same_classes = (list(map(type, self._parts)), _methods()) == self._known_classes
+            return same_classes and self._same_contents() and self.same_memory()
         except (KeyError, RuntimeError):  # a setting is gone, or tensors cannot be compared or have no memory
             return False
 

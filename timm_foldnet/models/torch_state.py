@@ -11,6 +11,8 @@ from torch.utils._device import DeviceContext
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = tuple(f"_global{name}" for name in HOOKS)
 Slot = tuple[dict[str, Any], str]  # the dictionary that holds a module's tensor, and its key
+# A number that changes with every write to a dictionary. torch.compile guards its modules with it.
+dict_version = torch._C._dynamo.guards.dict_version
 
 
 def is_intercepted(module: nn.Module) -> bool:
