@@ -66,6 +66,8 @@ def race(contenders: dict[str, Work], rounds: int = 5, round_seconds: float = 0.
     for _ in range(rounds):
         for name, work in contenders.items():
             time.sleep(SETTLE_SECONDS)
+            if repeats[name] > 1:
+                work()  # wakes its threads
             times[name].append(seconds(work, repeats[name]))
     return times
 

@@ -139,7 +139,7 @@ def fused_export(models: tuple[Case, ...] = (Case(64, 16), Case(256, 8))) -> lis
                 sessions = {name: onnx_runtime(path, images) for name, path in paths.items()}
                 for session in sessions.values():
                     session()
-                times = race(sessions, rounds=9)
+                times = race(sessions, 15, 0.03)
                 ms = {name: milliseconds(found) for name, found in times.items()}
                 speedup = ratio(times["plain"], times["fused"])
                 rows.append({"case": str(replace(sizes, batch=batch)), "ms": ms, "speedup": speedup})

@@ -19,6 +19,7 @@ from timm_foldnet.runtime.allocator import keep_freed_memory
 from timm_foldnet.runtime.machine import has_fast_bf16
 
 FLOOR = "multiply-adds alone"
+QUICK_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,9 @@ def compare(case: Case, ours: dict[str, Work], peers: dict[str, Work], multiply_
     warm_up = {name: seconds(work) for name, work in everyone.items()}
     trial = {name: min(times) for name, times in race(peers, rounds=1, round_seconds=0.1).items()}
     finalists = sorted(trial, key=trial.__getitem__)[:2]
-    times = race({name: work for name, work in everyone.items() if name in finalists or name not in peers})
+    racing = {name: work for name, work in everyone.items() if name in finalists or name not in peers}
+    # The host's speed changes within a second, so quick calls take more and shorter turns.
+    times = race(racing, 15, 0.03) if trial[finalists[0]] < QUICK_SECONDS else race(racing)
     if multiply_adds:
         times[FLOOR] = [time * multiply_adds / probed for time in times[FLOOR]]
     best = min(finalists, key=lambda name: milliseconds(times[name]))
