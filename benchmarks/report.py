@@ -142,26 +142,26 @@ def _summary() -> str:
 
     peers = "against the faster of OpenVINO and ONNX Runtime"
     lines: list[tuple[str, str, Callable[[Any], str]]] = [
-        ("CPU training step, against timm's ConvMixer at its best", "training", _speedups),
+        ("speed of a CPU training step, against timm's ConvMixer at its best", "training", _speedups),
         ("the same when the allocator keeps freed memory", "allocator", _speedups),
-        (f"CPU inference up to h256 at batch 64, {peers}", "inference", inference({64})),
+        (f"speed of CPU inference up to h256 at batch 64, {peers}", "inference", inference({64})),
         ("the same at batch 1", "inference", inference({1})),
         ("the same for `foldnet3_h640_n60` at batch 1", "inference", inference({1}, flagship=True)),
-        ("ONNX export with its BatchNorms fused, in ONNX Runtime", "export", _speedups),
-        ("wall time to 85% on CIFAR-10 (JPEG copy)", "accuracy", _accuracy_ratio),
+        ("speed of our ONNX export in ONNX Runtime, against a plain export", "export", _speedups),
+        ("speed to 85% on CIFAR-10 (JPEG copy), against timm's `train.py`", "accuracy", _accuracy_ratio),
         ("share of a step spent on data", "data", lambda rows: _share(rows, "fast")),
         ("the same with RandAugment", "data", lambda rows: _share(rows, "paper")),
         (
-            "a step's time beside a busy process, with AdamW on one thread",
+            "slow-down of a step beside a busy process, with AdamW on one thread",
             "contention",
             lambda rows: _slowdowns(rows[:1]),
         ),
         ("the same with AdamW on two", "contention", lambda rows: _slowdowns(rows[1:])),
         ("less memory added by a step with checkpointing, fast path", "memory", saving("fast")),
         ("the same for the plain model", "memory", saving("plain")),
-        ("a step's time with checkpointing", "checkpointing", _slowdowns),
+        ("slow-down of a step with checkpointing", "checkpointing", _slowdowns),
         ("time that the import adds", "import", lambda found: f"{statistics.median(found):.3f} s"),
-        ("GPU training step, against timm's ConvMixer at its best", "gpu", _speedups),
+        ("speed of a GPU training step, against timm's ConvMixer at its best", "gpu", _speedups),
     ]
     rows = [[what, show(load(part)) if load(part) else "not measured"] for what, part, show in lines]
     return table([["what", "measured"], *rows])

@@ -31,7 +31,7 @@ def test_larger_patches_keep_nearly_the_same_function_on_larger_photos(patch_siz
     assert model.pretrained_cfg["input_size"] == (3, 16 * patch_size, 16 * patch_size)
     assert model.pretrained_cfg["pool_size"] == (16, 16)
     found = logits(model)
-    assert distance(found, logits(timm.create_model(NAME, pretrained=True))) < 0.3
+    assert distance(found, logits(timm.create_model(NAME, pretrained=True))) < 0.2
     torch.testing.assert_close(logits(grow(model, "foldnet2_h80_n18")), found, atol=1e-4, rtol=1e-4)
     grown = grow(timm.create_model(NAME, pretrained=True), "foldnet2_h80_n18", patch_size=patch_size)
     torch.testing.assert_close(logits(grown), found, atol=1e-4, rtol=1e-4)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from timm.layers import resample_patch_embed
+import torch.nn.functional as F
 from torch import Tensor
 
 STEM = "stem.conv.weight"  # (dim, in_chans, patch_size, patch_size)
@@ -25,8 +25,16 @@ def with_grid(cfg: dict[str, Any], grid: Sequence[int], patch_size: int) -> dict
 
 
 def with_patch_size(state: dict[str, Tensor], patch_size: int) -> dict[str, Tensor]:
-    """Weights that compute nearly the same on images that are scaled as the patches are."""
-    if patch_size_of(state) in (None, patch_size):
+    """Weights that compute nearly the same on images that are scaled as the patches are.
+
+    The new stem is the old one after a bicubic resize of each patch to the old size. timm's `resample_patch_embed`
+    inverts the opposite resize instead. That sharpens, and on photos with real detail it strays twice as far.
+    """
+    old_size = patch_size_of(state)
+    if old_size is None or old_size == patch_size:
         return state
-    precise = state[STEM].to(torch.promote_types(state[STEM].dtype, torch.float32))  # shipped weights are float16
-    return state | {STEM: resample_patch_embed(precise, [patch_size, patch_size])}
+    weight = state[STEM].to(torch.promote_types(state[STEM].dtype, torch.float32))  # shipped weights are float16
+    pixels = torch.eye(patch_size, device="cpu")[None, None]
+    resize = F.interpolate(pixels, (old_size, patch_size), mode="bicubic", antialias=True)[0, 0]  # (old, new)
+    resize = resize.to(weight)
+    return state | {STEM: resize.T @ weight @ resize}
