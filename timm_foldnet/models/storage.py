@@ -164,7 +164,8 @@ def _config_of(model: TimmModel) -> dict[str, Any]:
     nested = config["pretrained_cfg"]
     for stale in ("label_names", "label_descriptions", "tag", "description"):
         nested.pop(stale, None)
-    del config["model_args"]["num_classes"]  # transformers passes it too, and the two would collide
+    # transformers passes the number of classes too, and the two would collide. timm leaves it out from 1.1 on.
+    config.setdefault("model_args", {}).pop("num_classes", None)
     if isinstance(model, FoldNet):
         noted = {key: value for key, value in config["model_args"].items() if key not in parts.DEFAULTS}
         config["model_args"] = noted | model_args(model)
