@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import TINY, distance, metrics
+from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as vision
 
 from timm_foldnet import FoldNetError
@@ -77,7 +78,7 @@ def test_early_stopping_keeps_the_best_epoch_and_stays_finished(cli, tmp_path):
 
 def test_rotation_and_brightness_are_torchvisions():
     images, pixels = torch.rand(1, 3, 20, 30), torch.randint(200, (1, 6, 6, 3), dtype=torch.uint8)
-    turned = augment.rotate(images, torch.tensor([20.0])), vision.rotate(images, 20, "bilinear")
+    turned = augment.rotate(images, torch.tensor([20.0])), vision.rotate(images, 20, InterpolationMode.BILINEAR)
     torch.testing.assert_close(*(image[..., 6:14, 10:20] for image in turned), atol=1e-4, rtol=0)
     assert torch.equal(augment.jitter(pixels, torch.tensor([[1.25, 1, 1]])), (pixels * 1.25).round().byte())
     assert augment.jitter(pixels, torch.tensor([[1.0, 0, 1]])).unique().numel() == 1

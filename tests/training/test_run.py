@@ -35,7 +35,7 @@ def test_with_no_arguments_it_learns_digits_offline(tmp_path):
     done = python("-m", "accelerate.commands.launch", "train.py", "--output", tmp_path, env={"HF_HUB_OFFLINE": "1"})
     assert metrics(tmp_path)[-1]["eval_top1"] >= 97
     assert "--data cifar10" in done.stdout and "img/s" in done.stderr and "left" in done.stderr
-    assert f"{machine.cores()} threads" in done.stderr or torch.cuda.is_available()
+    assert f"{machine.cores()} thread" in done.stderr or torch.cuda.is_available()
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -12,7 +12,7 @@ import timm_foldnet
 from timm_foldnet import FoldNetError
 from timm_foldnet.inference.calibration import Calibration
 from timm_foldnet.models import weights
-from timm_foldnet.zoo import catalogue, remote
+from timm_foldnet.zoo import catalogue, remote, verification
 from timm_foldnet.zoo.catalogue import Entry
 
 SMALL, LARGE = "foldnet2_h16_n2.test", "foldnet2_h20_n4.test"
@@ -176,9 +176,10 @@ def test_the_shipped_zoo_and_its_cards_follow_from_the_records(cli):
     assert all(name in cli("list")[1] for name in weights.shipped())
 
 
-def test_shipped_accuracy_holds_on_a_sample(cli):
+def test_shipped_accuracy_holds_on_a_sample(cli, monkeypatch):
+    monkeypatch.setattr(verification, "QUICK_IMAGES", 50)  # the largest model takes half a second for each
     code, out, _ = cli("zoo", "verify", "--quick", "--data", f"tiny-imagenet={shared('tiny-imagenet-val')}")
-    assert code == 0 and out.count("on 200 images") == sum(name.endswith("tin") for name in weights.shipped()), out
+    assert code == 0 and out.count("on 50 images") == sum(name.endswith("tin") for name in weights.shipped()), out
 
 
 def test_the_wheel_holds_the_weights_and_loads_them_offline(tmp_path):
