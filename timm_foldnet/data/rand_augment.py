@@ -1,7 +1,8 @@
 """torchvision's RandAugment with its defaults, for whole batches: two of 14 operations, at magnitude 9 of 30.
 
 Each operation gives exactly the pixels that torchvision gives for a PIL image. With a fixed magnitude, the geometric
-ones are a fixed rearrangement of pixels, which is taken from torchvision itself. The others are kernels here.
+ones are a fixed rearrangement of pixels, which is taken from torchvision itself. Those that blend two images look
+each pair of values up in a table from Pillow, whose rounding depends on its version.
 """
 
 import math
@@ -29,7 +30,8 @@ def rand_augment(pixels: np.ndarray, seeds: np.ndarray) -> np.ndarray:
 def apply_operations(pixels: np.ndarray, operations: np.ndarray, negated: np.ndarray) -> np.ndarray:
     """Apply each image's row of `operations` in turn, with a negative magnitude where `negated` is 1."""
     result = np.array(pixels, order="C")
-    _apply(result, operations.astype(np.int64), negated.astype(np.int64), _source_pixels(*pixels.shape[1:3]))
+    sources = _source_pixels(*pixels.shape[1:3])
+    _apply(result, operations.astype(np.int64), negated.astype(np.int64), sources, _blends())
     return result
 
 
@@ -54,6 +56,13 @@ def _source_pixels(height: int, width: int) -> np.ndarray:
     )
 
 
+@cache
+def _blends() -> np.ndarray:
+    """(negated, plain, value): `value`, moved away from its `plain` version or, if negated, towards it."""
+    plain, values = map(Image.fromarray, np.indices((256, 256), np.uint8))
+    return np.array([Image.blend(plain, values, 1 + sign * 0.9 * MAGNITUDE) for sign in (1, -1)])
+
+
 @njit(error_model="numpy")
 def _move(image: np.ndarray, sources: np.ndarray) -> None:
     """`image` is (pixel, channel), as in the kernels below."""
@@ -72,22 +81,15 @@ def _grey(image: np.ndarray, pixel: int) -> int:
 
 
 @njit(error_model="numpy")
-def _blend(plain: int, value: int, factor: float) -> int:
-    """Move `value` away from its `plain` version by `factor`, rounding as Pillow does."""
-    blended = np.float32(plain) + np.float32(factor) * (np.float32(value) - np.float32(plain))
-    return min(255, max(0, int(blended)))
-
-
-@njit(error_model="numpy")
-def _saturate(image: np.ndarray, factor: float) -> None:
+def _saturate(image: np.ndarray, blend: np.ndarray) -> None:
     for pixel in range(len(image)):
         grey = _grey(image, pixel)
         for channel in range(image.shape[1]):
-            image[pixel, channel] = _blend(grey, image[pixel, channel], factor)
+            image[pixel, channel] = blend[grey, image[pixel, channel]]
 
 
 @njit(error_model="numpy")
-def _sharpen(image: np.ndarray, width: int, factor: float) -> None:
+def _sharpen(image: np.ndarray, width: int, blend: np.ndarray) -> None:
     """The plain version is a 3x3 mean in which the centre counts five times. The border stays."""
     values, before, step = image.ravel(), image.ravel().copy(), image.shape[1]
     row = width * step
@@ -96,11 +98,11 @@ def _sharpen(image: np.ndarray, width: int, factor: float) -> None:
             total = 4 * before[at]
             for middle in (at - row, at, at + row):
                 total += before[middle - step] + before[middle] + before[middle + step]
-            values[at] = _blend((2 * total + 13) // 26, before[at], factor)
+            values[at] = blend[(2 * total + 13) // 26, before[at]]
 
 
 @njit(error_model="numpy")
-def _tone_curve(image: np.ndarray, channel: int, operation: int, factor: float) -> np.ndarray:
+def _tone_curve(image: np.ndarray, channel: int, operation: int, blend: np.ndarray) -> np.ndarray:
     """The new value of each of the 256 old ones, for the operations that treat every pixel alike."""
     curve = np.arange(256)
     if operation == POSTERIZE:  # to 7 bits
@@ -114,7 +116,7 @@ def _tone_curve(image: np.ndarray, channel: int, operation: int, factor: float) 
         for pixel in range(len(image) if operation == CONTRAST else 0):
             total += _grey(image, pixel)
         for value in range(256):
-            curve[value] = _blend(int(total / len(image) + 0.5), value, factor)
+            curve[value] = blend[int(total / len(image) + 0.5), value]
     else:
         _spread_histogram(image, channel, operation == EQUALIZE, curve)
     return curve
@@ -135,29 +137,30 @@ def _spread_histogram(image: np.ndarray, channel: int, equalize: bool, curve: np
             curve[value] = min(255, below // step)
             below += counts[value]
     elif not equalize and high > low:
-        scale = 255 / (high - low)
-        for value in range(low, high + 1):
-            curve[value] = min(255, int(value * scale - low * scale))
+        for value in range(low, high + 1):  # as in Pillow 13.1; earlier ones used floats, and could be one lower
+            curve[value] = (value - low) * 255 // (high - low)
 
 
 @cached_jit()
-def _apply(images: np.ndarray, operations: np.ndarray, negated: np.ndarray, sources: np.ndarray) -> None:
+def _apply(
+    images: np.ndarray, operations: np.ndarray, negated: np.ndarray, sources: np.ndarray, blends: np.ndarray
+) -> None:
     count, height, width, channels = images.shape
     for index in range(count):
         image = images[index].reshape(height * width, channels)
         for turn in range(operations.shape[1]):
             operation = operations[index, turn]
-            factor = 1 + (-0.9 if negated[index, turn] else 0.9) * MAGNITUDE
+            blend = blends[negated[index, turn]]
             if operation <= ROTATE:
                 _move(image, sources[operation, negated[index, turn]])
             elif operation == COLOR:
-                _saturate(image, factor)
+                _saturate(image, blend)
             elif operation == SHARPNESS:
-                _sharpen(image, width, factor)
+                _sharpen(image, width, blend)
             elif operation != IDENTITY:
-                curve = _tone_curve(image, 0, operation, factor)
+                curve = _tone_curve(image, 0, operation, blend)
                 for channel in range(channels):
                     if channel and operation >= AUTO_CONTRAST:  # these two treat each channel by itself
-                        curve = _tone_curve(image, channel, operation, factor)
+                        curve = _tone_curve(image, channel, operation, blend)
                     for pixel in range(len(image)):
                         image[pixel, channel] = curve[image[pixel, channel]]
