@@ -40,9 +40,10 @@ def test_with_no_arguments_it_learns_digits_offline(tmp_path):
 
 
 def test_a_run_folder_is_a_model_that_repeats_its_last_score(train, cli, digit_folder):
-    folder, _ = train("run", "--model-kwargs", "fold=3", "--in-chans", 1)
+    folder, _ = train("run", "--model-kwargs", "fold=3", "--in-chans", 1, "--model-kwargs", "kernel_size=3")
     model = timm.create_model(f"local-dir:{folder}", pretrained=True)
-    assert (model.fold, model.in_chans, model.pretrained_cfg["label_names"]) == (3, 1, ["one", "two", "zero"])
+    assert (model.fold, model.kernel_size, model.in_chans) == (3, 3, 1)
+    assert model.pretrained_cfg["label_names"] == ["one", "two", "zero"]
     result = json.loads(cli("eval", "--model", folder, "--data", digit_folder, "--json")[1])
     assert result["top1"] == metrics(folder)[-1]["eval_top1"] and result["samples"] == 21
     assert result["loss"] == json.loads((folder / "result.json").read_bytes())["scores"]["loss"]
@@ -182,6 +183,7 @@ def test_a_damaged_checkpoint_is_refused(train, refused, digit_folder, damage):
         ("--model runs/missing", "no config.json"),
         ("--model foldnet2_h16_n2 --pretrained", "These have: foldnet2_"),
         ("--model-kwargs colour=1", "colour"),
+        ("--model-kwargs fold 3", "write KEY=VALUE"),
         ("--model vgg11", "--img-size"),
         ("--data missing", "no dataset"),
         ("--data {tmp}/empty", "no images"),

@@ -20,6 +20,17 @@ _GROUPS = {
 }
 
 
+class Keywords(ParseKwargs):
+    """KEY=VALUE words as timm reads them, except that a repeated flag adds to the earlier ones."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if bare := [word for word in values if word and "=" not in word]:
+            raise argparse.ArgumentError(self, f"write KEY=VALUE with no spaces around the =, got {bare[0]!r}")
+        earlier = getattr(namespace, self.dest) or {}
+        super().__call__(parser, namespace, values, option_string)
+        setattr(namespace, self.dest, earlier | getattr(namespace, self.dest))
+
+
 def add_options(parser: argparse.ArgumentParser, kind: type[Options], leave_out: Collection[str] = ()) -> None:
     """A flag for each field. Those in no group come first."""
     wanted = [field for field in fields(kind) if field.name not in leave_out]
@@ -35,7 +46,7 @@ def _parsing(kind: Kind) -> dict[str, Any]:
     """Values stay text: the Options class converts and checks them."""
     if kind is SWITCH:
         return {"action": argparse.BooleanOptionalAction}
-    special = {"action": ParseKwargs} if kind is KEYWORDS else {"const": True} if kind.nargs == "?" else {}
+    special = {"action": Keywords} if kind is KEYWORDS else {"const": True} if kind.nargs == "?" else {}
     return {"metavar": kind.metavar, "nargs": kind.nargs, **special}
 
 
