@@ -1,6 +1,8 @@
 import copy
+import re
 import sys
 import sysconfig
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +34,12 @@ from timm_foldnet.fast import gpu, modules
 from timm_foldnet.fast.gpu import function
 gpu.has_kernels, function.multiprocessors = lambda device: True, lambda device: 1
 
+# The interpreter labels a comparison of scalars as int32, and from Triton 3.9 then refuses it in a mask.
+from triton.language import int1
+from triton.runtime.interpreter import InterpreterBuilder as Builder, TensorHandle
+splat = Builder.create_splat
+Builder.create_splat = lambda self, to, x: splat(self, to, TensorHandle(x.data, int1) if x.data.dtype == bool else x)
+
 def second_derivative(model):
     (grad,) = torch.autograd.grad(model(small).square().sum(), model.stem.conv.weight, create_graph=True)
     return torch.cat([h.flatten() for h in torch.autograd.grad(grad.square().sum(), list(model.parameters()))])
@@ -56,6 +64,36 @@ for model in (plain, fast):
 assert distance(fast(small), plain(small)) < 1e-4
 """
     python("-c", code, env={"TRITON_INTERPRET": "1"})
+
+
+def test_the_kernels_compile_for_an_h100_without_a_card(tmp_path):
+    """The interpreter takes code that the compiler refuses. Here each launch only compiles, so results are garbage."""
+    pytest.importorskip("triton")
+    code = """
+from unittest import mock
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from timm_foldnet import FoldNet
+from timm_foldnet.fast import gpu, modules
+from timm_foldnet.fast.gpu import function
+gpu.has_kernels, function.multiprocessors = lambda device: True, lambda device: 1
+triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
+
+run = triton.JITFunction.run
+def compile_only(kernel, *arguments, warmup, **keywords):
+    assert run(kernel, *arguments, warmup=True, **keywords).asm["cubin"]
+    print(f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}")
+triton.JITFunction.run = compile_only
+torch.mm = lambda a, b, out_dtype=None: (a @ b).to(out_dtype or a.dtype)  # only CUDA has this keyword
+
+model = FoldNet(2, 40, 1, kernel_size=3, num_classes=5)
+modules.switch_classes(model)
+with torch.autocast("cpu", torch.bfloat16):
+    model(torch.randn(2, 3, 6, 18)).sum().backward()
+"""
+    compiled = python("-c", code, env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
+    launched = re.findall(r"(\w+\.\w+)\[.*\]\(", Path(gpu.__file__).with_name("function.py").read_text())
+    assert set(compiled) == set(launched) != set()
 
 
 def test_triton_needs_a_compiler_and_pythons_header(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import timm
 import torch
-from support import ROOT
+from support import ROOT, needs_torchscript
 from timm.models import resolve_model_input_args
 from timm.models._hub import save_for_hf
 
@@ -126,6 +126,7 @@ def test_a_pretrained_transformers_backbone_keeps_its_batchnorm_statistics():
     torch.testing.assert_close(backbone(images).feature_maps[-1], expected)
 
 
+@needs_torchscript
 def test_the_feature_extractor_scripts():
     model, images = timm.create_model("foldnet3_h8_n6", features_only=True).eval(), torch.randn(1, 3, 8, 8)
     torch.testing.assert_close(torch.jit.script(model)(images), model(images))

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from support import ROOT, distance, python
+from support import ROOT, distance, needs_torchscript, python
 from timm.layers import LayerNorm2d
 from timm.models.convnext import ConvNeXtBlock
 from torch import nn
@@ -85,10 +85,15 @@ def test_a_block_with_dropout_trains_reversibly(monkeypatch):
     torch.testing.assert_close(dict(lean.named_buffers()), dict(plain.named_buffers()), atol=1e-3, rtol=1e-3)
 
 
-def test_a_block_scripts_traces_and_follows_device_and_dtype():
+@needs_torchscript
+def test_a_block_scripts():
     model, images = small(block=Noisy), torch.randn(2, 3, 8, 8)
-    for converted in (torch.jit.script(model), torch.fx.symbolic_trace(model)):
-        torch.testing.assert_close(converted(images), model(images))
+    torch.testing.assert_close(torch.jit.script(model)(images), model(images))
+
+
+def test_a_block_traces_and_follows_device_and_dtype():
+    model, images = small(block=Noisy), torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(torch.fx.symbolic_trace(model)(images), model(images))
     model = small(block=Noisy, device="meta", dtype=torch.float16)
     assert {(p.device.type, p.dtype) for p in model.parameters()} == {("meta", torch.float16)}
 
