@@ -47,7 +47,7 @@ def test_subsets_are_nested_and_balanced_and_share_the_pixels(seed, total, cap):
         return set(train)
 
     growing = [rows(k, orders.Regime()) for k in (2, 5, 12)]
-    assert growing[0] < growing[1] < growing[2] and len(growing[2]) == counts.clip(max=cap).sum()
+    assert growing[0] < growing[1] < growing[2] and len(growing[2]) == counts.clip(0, cap).sum()
     few, many = (rows(k, orders.Regime(total)) for k in (2, 12))
     assert len(few) == len(many) == total and np.ptp(np.bincount(labels[list(many)])) <= 1
     assert {row for row in many if labels[row] in order[:2]} <= few  # new classes replace images of the old

@@ -60,7 +60,7 @@ def subset(
     """The first `classes` of the order. `counts` are each class's training images, and `cap` limits a growing one."""
     chosen = np.array(order[:classes])
     if regime.total is None:
-        quotas = counts[chosen] if cap is None else counts[chosen].clip(max=cap)
+        quotas = counts[chosen].clip(0, cap)
     else:
         quotas = regime.total // classes + (np.arange(classes) < regime.total % classes)
         shared = f"a fixed total of {regime.total:,} images over {classes:,} classes"
