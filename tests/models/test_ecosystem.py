@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 import timm
@@ -45,11 +46,13 @@ def test_transformers_loads_a_size_that_nobody_registered(tmp_path):
 
 
 @pytest.mark.parametrize("trained", [{"fold": 3}, {"skips": [0, 0, 1, 1]}, {"act_layer": "relu"}])
-def test_transformers_refuses_model_args_that_lose_what_the_weights_were_trained_with(trained, tmp_path):
+@pytest.mark.parametrize("save", [storage.save_model, partial(save_for_hf, safe_serialization=True)])
+def test_transformers_refuses_model_args_that_lose_what_the_weights_were_trained_with(trained, save, tmp_path):
     from transformers import AutoModelForImageClassification as Auto
 
     model, images = timm.create_model("foldnet2_h8_n4", num_classes=3, **trained).eval(), torch.randn(1, 3, 8, 8)
-    storage.save_model(model, tmp_path)
+    save(model, tmp_path)
+    assert torch.equal(timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(images), model(images))
     with pytest.raises(FoldNetError, match="were trained with"):
         Auto.from_pretrained(tmp_path, model_args={"drop_path_rate": 0.1})
     loaded = Auto.from_pretrained(tmp_path, model_args={"drop_path_rate": 0.1, **trained})

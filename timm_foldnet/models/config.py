@@ -29,6 +29,7 @@ class FoldNetCfg(PretrainedCfg):
     """timm's config, with the incoherence of the model's graph."""
 
     incoherence: float | None = None
+    foldnet_parts: dict[str, str] | None = None  # `FoldNet.own_parts()`, for the config that timm's own saving writes
 
 
 class CfgWithIncoherence(dict[str, Any]):
@@ -122,6 +123,9 @@ def refresh_cfg(model: Any, new_head: bool = False) -> None:
         return
     cfg["incoherence"] = wiring_incoherence(tuple(model.skips))
     cfg["num_classes"] = model.num_classes
+    cfg.pop("foldnet_parts", None)
+    if model.own_parts():
+        cfg["foldnet_parts"] = model.own_parts()
     if hasattr(model, "img_size"):
         cfg["fixed_input_size"], cfg["input_size"] = True, (cfg["input_size"][0], *model.img_size)
     cfg["pool_size"] = tuple(side // model.patch_size for side in cfg["input_size"][1:])

@@ -78,14 +78,14 @@ def _check_what_is_built(model_class: Any) -> None:
     def post_init(wrapper: Any) -> None:
         config = wrapper.config
         for net in provenance.foldnets_in(wrapper) if config.name_or_path else ():
-            saved = getattr(config, "incoherence", None)
-            if saved is not None and not math.isclose(saved, wiring_incoherence(tuple(net.skips))):
+            saved = getattr(config, "pretrained_cfg", {}) | vars(config)  # timm's `save_for_hf` uses the inner place
+            built = wiring_incoherence(tuple(net.skips))
+            if not math.isclose(saved.get("incoherence", built), built):
                 raise FoldNetError(
                     "these weights were trained with another wiring. model_args replaces the one in their config.json, "
-                    "so repeat its fold, depth and skips"
+                    "so repeat all that is in there"
                 )
-            if hasattr(config, PARTS):
-                provenance.check_parts(net, getattr(config, PARTS))
+            provenance.check_parts(net, saved.get(PARTS, {}))
         original(wrapper)
 
     model_class.post_init = post_init

@@ -162,7 +162,7 @@ def _config_of(model: TimmModel) -> dict[str, Any]:
         save_config_for_hf(model, str(path), {"label_names": labels}, names, data_config)
         config = json.loads(path.read_bytes())
     nested = config["pretrained_cfg"]
-    for stale in ("label_names", "label_descriptions", "tag", "description"):
+    for stale in ("label_names", "label_descriptions", "tag", "description", PARTS):
         nested.pop(stale, None)
     # transformers passes the number of classes too, and the two would collide. timm leaves it out from 1.1 on.
     config.setdefault("model_args", {}).pop("num_classes", None)
