@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import TINY
 from torch import nn
 
 from timm_foldnet import train
@@ -47,6 +50,13 @@ def test_a_run_is_calibrated_on_held_out_training_images_inside_its_weights(tmp_
     plain, run = (train("foldnet2_h16_n2", calibrate=on, output=tmp_path / str(on), **settings) for on in (False, True))
     assert run.calibration.split == "held-out" and run.scores.split == "test" and plain.calibration is None
     assert run.scores.ece < 6 and plain.scores.ece > 25
+
+
+def test_images_too_few_to_calibrate_on_are_trained_on_and_the_run_says_so(cli, digit_folder, tmp_path):
+    shutil.copytree(digit_folder / "train", tmp_path / "data" / "train")
+    shutil.copytree(digit_folder / "val", tmp_path / "data" / "test")
+    code, _, err = cli("train", *TINY, "--data", tmp_path / "data", "--epochs", 1, "--output", tmp_path / "run")
+    assert code == 0 and "60 training and 21 test images" in err and "not calibrated" in err
 
 
 def test_after_mixup_the_statistics_are_those_of_plain_images(tmp_path):

@@ -11,6 +11,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress
 
+from timm_foldnet.inference.calibration import FEWEST_IMAGES
 from timm_foldnet.models.interface import TimmModel
 from timm_foldnet.progress import duration, is_silenced, say
 from timm_foldnet.run_folder.folder import RunFolder
@@ -38,7 +39,9 @@ def announce(
     more = f" and {len(classes) - MOST_CLASS_NAMES:,} more" if len(classes) > MOST_CLASS_NAMES else ""
     say(f"classes {', '.join(map(repr, classes[:MOST_CLASS_NAMES]))}{more}")
     if subsets.tuning and subsets.tuning is not subsets.validation:
-        say(f"note    {len(subsets.tuning):,} more training images are held out, to calibrate the model on")
+        say(f"note    {len(subsets.tuning):,} more training images are held out, to check and calibrate the model on")
+    if recipe.calibrate and len(subsets.tuning or ()) < FEWEST_IMAGES:
+        say(f"note    probabilities are not calibrated, which takes {FEWEST_IMAGES} held-out or val images")
     if repeated := int(data.repeats(subsets.scored).sum()):
         say(f"note    {repeated:,} of the {subsets.scored.name} images are copies of training images")
     if settings.steps:

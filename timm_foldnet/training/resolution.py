@@ -10,6 +10,7 @@ from timm_foldnet.data.dataset import Dataset, naming_all_unreadable
 from timm_foldnet.data.loading import Loader
 from timm_foldnet.data.splits import NO_IMAGES, Subset, held_out_by_class, held_out_by_content
 from timm_foldnet.errors import FoldNetError
+from timm_foldnet.inference.calibration import FEWEST_IMAGES
 from timm_foldnet.progress import say
 from timm_foldnet.run_folder.folder import ImageRecord
 from timm_foldnet.training.data import CROP_MARGIN
@@ -53,6 +54,8 @@ def choose_held_out(options: TrainOptions, recipe: Recipe, dataset: Dataset, sta
         held_out = held_out_by_class(images.labels, share)
     else:
         held_out = held_out_by_content(images.ids, images.labels, share, learnt, held_before)
+    if not (needed or recipe.fit_head) and held_out.sum() < FEWEST_IMAGES:  # too few to calibrate on
+        held_out[:] = False
     if needed and not held_out.any():
         raise FoldNetError(
             f"{dataset.name} has one distinct image a class, and none to hold out. Add images or a val split"
