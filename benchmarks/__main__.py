@@ -22,6 +22,7 @@ from benchmarks import (
 )
 
 NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"scaling", "predict", "patches"}}
+OTHER_MACHINES = ("second_training", "second_inference", "gpu")
 
 
 def main() -> None:
@@ -29,6 +30,8 @@ def main() -> None:
         "training": steps.training,
         "allocator": steps.training_with_kept_memory,
         "inference": inference.against_runtimes,
+        "second_training": lambda: steps.training(steps.TRAINING[:4]),
+        "second_inference": lambda: inference.against_runtimes(inference.MODELS[:3]),
         "export": inference.fused_export,
         "contention": steps.contention,
         "memory": memory.peaks,
@@ -49,14 +52,15 @@ def main() -> None:
         "gpu": lambda: steps.training(steps.GPU, "cuda"),
     }
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}, or all (which leaves out gpu)")
+    everything = f"{', '.join(parts)}, or all, which leaves out {', '.join(OTHER_MACHINES)}"
+    parser.add_argument("parts", nargs="*", metavar="PART", help=everything)
     parser.add_argument("--data", default="cifar10", help="CIFAR-10, for the parts that train or score")
     parser.add_argument("--tiny-imagenet", type=Path, metavar="DIR", help="Tiny ImageNet as downloaded")
     parser.add_argument("--timm", type=Path, metavar="DIR", help="a checkout of timm, for its scripts")
     parser.add_argument("--work", type=Path, metavar="DIR", help="for run folders (default: a temporary folder)")
     parser.add_argument("--jobs", type=int, help="runs at a time, for recipe (default: one a core)")
     args = parser.parse_args()
-    chosen = [part for part in parts if part != "gpu"] if args.parts == ["all"] else args.parts
+    chosen = [part for part in parts if part not in OTHER_MACHINES] if args.parts == ["all"] else args.parts
     if unknown := set(chosen) - set(parts):
         parser.error(f"there is no part {min(unknown)}")
     for flag, needing in NEEDS.items():
