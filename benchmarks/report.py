@@ -144,9 +144,12 @@ def _summary() -> str:
     lines: list[tuple[str, str, Callable[[Any], str]]] = [
         ("speed of a CPU training step, against timm's ConvMixer at its best", "training", _speedups),
         ("the same when the allocator keeps freed memory", "allocator", _speedups),
+        ("the same on a processor without bfloat16, with the allocator left alone", "second_training", _speedups),
         (f"speed of CPU inference up to h256 at batch 64, {peers}", "inference", inference({64})),
         ("the same at batch 1", "inference", inference({1})),
         ("the same for `foldnet3_h640_n60` at batch 1", "inference", inference({1}, flagship=True)),
+        ("the same up to h256 on a processor without bfloat16, at batch 64", "second_inference", inference({64})),
+        ("the same there at batch 1", "second_inference", inference({1})),
         ("speed of our ONNX export in ONNX Runtime, against a plain export", "export", _speedups),
         ("speed to 85% on CIFAR-10 (JPEG copy), against timm's `train.py`", "accuracy", _accuracy_ratio),
         ("share of a step spent on data", "data", lambda rows: _share(rows, "fast")),

@@ -12,7 +12,8 @@ from timm_foldnet.fast.cpu.tasks import Queue
 from timm_foldnet.fast.cpu.work import LAYER, SUM_TAPS, TABLE_ROWS
 from timm_foldnet.graph.wiring import stream_indices
 
-STRIP_PIXELS = 256  # a strip and its copy for the product then fit the L2 cache, beside the weights
+PAIRED_STRIP_PIXELS = 256  # a strip and its copy for the product then fit the L2 cache, beside the weights
+STRIP_PIXELS = 64  # in float32, the blocks that the weights' gradient reads again and again then stay in the L1 cache
 INFERENCE_STRIP_PIXELS = 1024  # there each strip packs the weights again, and has no copy
 SMALL_BYTES = 2**17  # a few tensors of this size stay in the L2 cache
 PARTS_PER_THREAD = 4  # with several tasks each, a thread that loses its core holds the others up less
@@ -82,7 +83,8 @@ class Plan:
         """The whole numbers in `Work`."""
         request, model = self.request, self.request.architecture
         unit = max(2, TILE // math.gcd(TILE, request.width))  # strips hold whole pairs of rows, and whole tiles
-        pixels = INFERENCE_STRIP_PIXELS if request.inference else STRIP_PIXELS
+        training_pixels = PAIRED_STRIP_PIXELS if request.paired else STRIP_PIXELS
+        pixels = INFERENCE_STRIP_PIXELS if request.inference else training_pixels
         strips = max(_ceil(request.height * request.width, pixels), _ceil(request.threads, request.batch))
         strip_rows = _ceil(request.height, strips * unit) * unit
         return {
