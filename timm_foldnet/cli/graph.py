@@ -16,7 +16,6 @@ import networkx as nx
 
 from timm_foldnet import terminal
 from timm_foldnet.cli import arguments
-from timm_foldnet.cli.arguments import Keywords
 from timm_foldnet.errors import FoldNetError
 from timm_foldnet.figures import FORMATS, save
 from timm_foldnet.files import check_target, write_bytes, write_json
@@ -32,7 +31,14 @@ MOST_DRAWN = 24
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="timm names, run folders or hf-hub:OWNER/REPO; no weights are read")
-    add("--model-kwargs", nargs="+", action=Keywords, default={}, metavar="KEY=VALUE", help="for timm.create_model")
+    add(
+        "--model-kwargs",
+        nargs="+",
+        action=arguments.Keywords,
+        default={},
+        metavar="KEY=VALUE",
+        help="for timm.create_model",
+    )
     add("--img-size", type=arguments.positive, metavar="N", help="the input to trace with (default: the model's own)")
     add("--short", type=arguments.whole, metavar="N", help="most edges on a short path (default: longest path / 3)")
     add("--json", action="store_true", help="print the measures as JSON, with the exact count of paths of each length")
