@@ -26,3 +26,12 @@ def optimize(model: M) -> M:
 
                 module.fast_path = Kernels()
     return model
+
+
+def uses_cpu_kernels(model: nn.Module) -> bool:
+    """Whether `model` is a FoldNet on the fast path, and the CPU's kernels recognise it as it is now."""
+    if not isinstance(model, FoldNet) or model.fast_path is None:
+        return False
+    from timm_foldnet.fast.cpu.snapshot import take_snapshot
+
+    return take_snapshot(model) is not None

@@ -7,7 +7,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from accelerate import Accelerator
@@ -15,7 +15,7 @@ from accelerate.utils import DistributedDataParallelKwargs, patch_environment
 from torch import nn
 
 from timm_foldnet.errors import FoldNetError
-from timm_foldnet.fast import optimize
+from timm_foldnet.fast import optimize, uses_cpu_kernels
 from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.options import RuntimeOptions
 from timm_foldnet.private import fresh_accelerate_state
@@ -34,6 +34,7 @@ class Runtime:
     precision: str  # float32, bfloat16 or float16
     workers: int  # processes that decode images
     fast_path: bool | None  # None takes it where it pays
+    automatic: bool  # nobody chose the precision
 
     @property
     def device(self) -> torch.device:
@@ -78,6 +79,13 @@ class Runtime:
             optimize(model)
         return bool(wanted)
 
+    def for_training(self, model: nn.Module) -> "Runtime":
+        """On a CPU that cannot compute in bfloat16, the kernels gain by storing it, and anything else slows down."""
+        if not self.automatic or self.device.type != "cpu" or machine.has_fast_bf16():
+            return self
+        pays = machine.has_avx512() and uses_cpu_kernels(model)  # with AVX2, converting costs what it saves
+        return replace(self, precision="bfloat16" if pays else "float32")
+
     def describe(self) -> str:
         if self.device.type == "cpu":
             threads = self.processes * torch.get_num_threads()
@@ -96,7 +104,8 @@ def open_runtime(
     """Set the process up, and put back on leaving all that was changed. `amp_dtype` may also be `auto`."""
     options = options or RuntimeOptions()
     launcher.refuse_sharding()
-    precision = _automatic_precision() if amp_dtype == "auto" else amp_dtype
+    chosen = _launcher_precision() if amp_dtype == "auto" else amp_dtype
+    precision = chosen or ("bfloat16" if machine.has_fast_bf16() else "float32")
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(random.setstate, random.getstate())
@@ -112,16 +121,15 @@ def open_runtime(
         stack.enter_context(silenced(bool(options.quiet) or not accelerator.is_local_main_process))
         torch.set_num_threads(options.threads or _default_threads(device))
         torch.backends.cudnn.benchmark = True
-        yield Runtime(
-            accelerator, precision, machine.default_workers() if workers is None else workers, options.optimize
-        )
+        workers = machine.default_workers() if workers is None else workers
+        yield Runtime(accelerator, precision, workers, options.optimize, automatic=chosen is None)
 
 
-def _automatic_precision() -> str:
-    """The launcher's if its user chose one, else bfloat16 where the hardware has it."""
+def _launcher_precision() -> str | None:
+    """The one that the launcher's user chose, if any."""
     chosen = launcher.mixed_precision()
     if chosen is None:
-        return "bfloat16" if machine.has_fast_bf16() else "float32"
+        return None
     for name, short in _ACCELERATE_NAMES.items():
         if short == chosen:
             return name

@@ -13,6 +13,10 @@ def has_fast_bf16() -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and not torch.backends.mps.is_available()
 
 
+def has_avx512() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_f"))
+
+
 def processor() -> str:
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

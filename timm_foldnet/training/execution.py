@@ -1,4 +1,4 @@
-"""How a model runs in training: on the fast path or not, and with gradient checkpointing if a batch needs it."""
+"""How a model runs in training: on the fast path or not, in which precision, and with checkpointing if needed."""
 
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.models.foldnet import FoldNet
@@ -12,13 +12,18 @@ from timm_foldnet.training.settings import Settings
 
 def choose_execution(
     model: TimmModel, settings: Settings, steps: int, checkpointing: bool | None, state: State, runtime: Runtime
-) -> list[str]:
-    """Set the model up for this many steps. `checkpointing` is what the user asked. Returns the choices in words."""
+) -> tuple[Runtime, list[str]]:
+    """Set the model up for this many steps. `checkpointing` is what the user asked.
+
+    Returns the runtime to train with, and the other choices in words.
+    """
     recipe, size, notes = settings.recipe, settings.preprocessing.input_size, []
     images = steps * recipe.batch_size * recipe.grad_accum_steps or settings.train_images
     # This comes before the estimate of memory, since the fast path needs less.
     if runtime.speed_up(model, size, images, training=bool(steps)):
         notes.append("fast path (its first use compiles for up to half a minute)")
+    if not recipe.head_only:
+        runtime = runtime.for_training(model)
     try:
         fits = batch_fits(model, size, recipe.batch_size // runtime.processes, runtime) if steps else True
     except (RuntimeError, ValueError, AssertionError) as error:
@@ -36,4 +41,4 @@ def choose_execution(
                 f"{settings.model} has no gradient checkpointing. Lower --batch-size and raise --grad-accum-steps"
             ) from error
         notes.append("gradient checkpointing" + ("" if checkpointing else " (the batch would not fit without it)"))
-    return notes
+    return runtime, notes

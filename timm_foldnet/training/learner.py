@@ -20,6 +20,7 @@ from timm_foldnet.models.parts import BUILT_IN_BLOCKS
 from timm_foldnet.models.recompute import PreservedBuffers
 from timm_foldnet.run_folder.checkpoint import State
 from timm_foldnet.runtime.context import Runtime
+from timm_foldnet.runtime.machine import has_fast_bf16
 from timm_foldnet.training.batches import Batch
 from timm_foldnet.training.optimizers import create_optimizer, one_thread_if_small
 from timm_foldnet.training.recipes import Recipe
@@ -50,7 +51,7 @@ class Learner:
         self.average = ModelEmaV3(model, recipe.model_ema_decay, use_warmup=True) if recipe.model_ema else None
         self.best = deepcopy(model) if recipe.patience else None  # the weights of the best epoch
         self.probe = deepcopy(model) if recipe.fit_head and not recipe.head_only else None  # those before any step
-        optimizer = create_optimizer(model, recipe, runtime.precision == "bfloat16")
+        optimizer = create_optimizer(model, recipe, runtime.precision == "bfloat16" and has_fast_bf16())
         self.accelerator.gradient_accumulation_steps = recipe.grad_accum_steps
         self.wrapped, self.optimizer = self.accelerator.prepare(model, optimizer)
         # In the other cases the host takes part in a pass, or may.
@@ -92,7 +93,9 @@ class Learner:
         return sums
 
     def _forward_backward(self, images: Tensor, targets: Tensor) -> Tensor:
-        logits = self.wrapped(images)  # (image, class)
+        # Accelerate autocasts by itself, but does not know of `Runtime.for_training`.
+        with self.runtime.autocast() if images.is_cpu else nullcontext():
+            logits = self.wrapped(images).float()  # (image, class)
         loss = self.task.loss(logits, targets)
         # timm's checkpointing runs layers again in the backward pass, which would move their statistics twice.
         with PreservedBuffers(self.model) if self.recomputes else nullcontext():

@@ -47,6 +47,7 @@ from timm_foldnet.training.task import Classification
 CHECKPOINT_SECONDS = 120.0
 FORWARD_SHARE = 1 / 3  # what scoring an image costs, as a share of training on it
 MOST_PROBE_IMAGES = 20_000  # where the probe is only the start of fine-tuning
+THEN = ", then "  # between the machines of a run
 
 
 class Trainer:
@@ -81,6 +82,7 @@ class Trainer:
                     self._load(self.folder.path), Scores.from_dict(stored["scores"]), state, True, calibration
                 )
             notes = self._choose_execution(self.model, self.settings.steps, state)
+            self._note_hardware(state)
             self._store_settings()
             self._start_trackers(stack)
             announce(self.settings, self.model, self.data, [self.runtime.describe(), *notes], self.folder, state.step)
@@ -193,10 +195,18 @@ class Trainer:
         return tensors, state
 
     def _choose_execution(self, model: TimmModel, steps: int, state: State) -> list[str]:
-        return choose_execution(model, self.settings, steps, self.execution.grad_checkpointing, state, self.runtime)
+        asked = self.execution.grad_checkpointing
+        self.runtime, notes = choose_execution(model, self.settings, steps, asked, state, self.runtime)
+        return notes
+
+    def _note_hardware(self, state: State) -> None:
+        """A run may go on with other hardware or in another precision. Its record names each."""
+        used = self.settings.hardware.split(THEN) if state.step else []
+        if state.step < self.settings.steps or not used:
+            self.settings = replace(self.settings, hardware=THEN.join(dict.fromkeys([*used, self.runtime.describe()])))
 
     def _store_settings(self) -> None:
-        """For a new run, and for one whose data has moved or whose folder is of an older format."""
+        """For a new run, and for one whose data or hardware has changed or whose folder is of an older format."""
         settings = self.settings
         if self.runtime.is_main and not (self.resumes and settings.to_dict() == self.folder.read_settings()):
             self.folder.write_settings(settings.to_dict(), self.data.record)

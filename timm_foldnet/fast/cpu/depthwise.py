@@ -15,6 +15,7 @@ from timm_foldnet.fast.cpu.memory import (
     address_of,
     floats_at,
     load,
+    load_factor,
     load_run,
     load_square,
     pair_up,
@@ -73,25 +74,25 @@ def _pad(plane: Array, height: int, width: int, first_row: int, rows: int, k: in
         here, below = y // step * width, (y + 1) // step * width
         has_here, has_below = 0 <= y < height, 0 <= y + 1 < height
         for x in range(width):
-            words = load(plane, here + x) if has_here else zero
-            if y % step:
-                words = straddle(words, load(plane, below + x) if has_below else zero)
+            words = load_factor(plane, here + x, y % step, padded) if has_here else zero
+            if y % per_word(padded):
+                words = straddle(words, load_factor(plane, below + x, 0, padded) if has_below else zero)
             store(target, pad + x, words)
 
 
 @inline
 def _convolve(
-    padded: Array, packed: Array, bias: Vector, rows: int, width: int, k: int, z: Array, upcoming: tuple[int, ...]
+    work: Work, padded: Array, packed: Array, bias: Vector, rows: int, k: int, z: Array, upcoming: tuple[int, ...]
 ) -> None:
     """Two rows of TILE pixels at a time. Meanwhile it prefetches as much at each `upcoming` address, unless 0."""
-    step, pitch, fetched = per_word(padded), padded.shape[1], 0
+    step, width, pitch, fetched = per_word(work.outputs), work.width, padded.shape[1], 0
     for y in range(0, rows, 2):
         # Right to left: a tile that passes the end of its row spills into the next, which is written after it.
         for x in range((width - 1) // TILE * TILE, -1, -TILE):
             upper = lower = zeros(TILE) + bias
-            for i in range(0, k, step):
+            for i in range(0, k, per_word(packed)):
                 for j in range(k):
-                    tap, at = load(packed, i // step * k + j), (y + i) * pitch + x + j
+                    tap, at = load(packed, i // per_word(packed) * k + j), (y + i) * pitch + x + j
                     upper = dot(upper, load_run(padded, at, TILE), tap)
                     lower = dot(lower, load_run(padded, at + pitch, TILE), tap)
             store_apart(z, pixel_index(y, x, width, step), upper, step)
@@ -149,7 +150,7 @@ def steps(k: int) -> Steps:
         sums, count = work.sums[job.part, block], len(work.mask)
 
         _pad(x[block], work.height, work.width, 0, work.height, k, padded)
-        _convolve(padded, packed, load(table, BIAS), work.height, work.width, k, z, (address_of(a[block]), next_term))
+        _convolve(work, padded, packed, load(table, BIAS), work.height, k, z, (address_of(a[block]), next_term))
         activation.forward(
             z, count, table, work.mask, a[block], derivative[block], sums, (next_skip, _following(x, block))
         )
@@ -172,7 +173,7 @@ def steps(k: int) -> Steps:
                 block = pair + half
                 upcoming = (0 if work.fits_cache else _following(x, block) + start * 4 * LANES // per_word(x),)
                 _pad(x[block], work.height, work.width, first_row, rows, k, padded)
-                _convolve(padded, filters[block], load(tables[block], BIAS), rows, work.width, k, z[half], upcoming)
+                _convolve(work, padded, filters[block], load(tables[block], BIAS), rows, k, z[half], upcoming)
             first_z, second_z, first_table, second_table = z[0], z[1], tables[pair], tables[pair + 1]
             for pixel in range(0, count, GROUP):
                 first = activation.infer(read(first_z, pixel, GROUP), first_table, x)
@@ -209,18 +210,20 @@ def steps(k: int) -> Steps:
             grad[block], 1.0, len(work.mask), table, a[block], derivative[block], grad_z, sums, (address_of(inputs),)
         )
         _pad(grad_z, height, width, 0, height, k, padded)
-        _convolve(padded, packed, zeros(1), height, width, k, z, for_residual)
+        _convolve(work, padded, packed, zeros(1), height, k, z, for_residual)
 
         fetched, share = 0, (width + k - 1) // k
         for i in range(k):
             even = odd = zeros(k)  # two sums for each tap of the row keep the multipliers busy
             for y in range(0, height, per_word(inputs)):
-                word, at = y // per_word(inputs) * width, (y + i) * pitch
-                for column in range(0, width - 1, 2):
-                    even = dot(even, load_run(padded, at + column, k), load(inputs, word + column))
-                    odd = dot(odd, load_run(padded, at + column + 1, k), load(inputs, word + column + 1))
-                if width % 2:
-                    even = dot(even, load_run(padded, at + width - 1, k), load(inputs, word + width - 1))
+                for half in range(per_word(inputs) // per_word(padded)):
+                    word, at = y // per_word(inputs) * width, (y + half + i) * pitch
+                    for x in range(0, width - 1, 2):
+                        even = dot(even, load_run(padded, at + x, k), load_factor(inputs, word + x, half, padded))
+                        odd = dot(odd, load_run(padded, at + x + 1, k), load_factor(inputs, word + x + 1, half, padded))
+                    if width % 2:
+                        x = width - 1
+                        even = dot(even, load_run(padded, at + x, k), load_factor(inputs, word + x, half, padded))
                 for _ in range(share):
                     prefetch(following, fetched)
                     fetched += 1

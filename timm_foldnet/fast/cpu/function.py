@@ -48,9 +48,10 @@ class Kernels:
             return None  # the plain model has the right error, or result, for these
         images = images if images.dtype == torch.float32 else images.float()
         layers = tuple(sorted({depth, *(i + 1 for i in take if i < depth)}))
-        paired = dtype == torch.bfloat16 and HAS_BFLOAT16  # other processors are faster in float32
         first_trained = _first_trained(images, snapshot, depth) if torch.is_grad_enabled() else None
         inference = first_trained is None and not (snapshot.training or snapshot.drops)
+        # Where bfloat16 is only for storage, it pays in training alone, whose activations go out to memory.
+        paired = dtype == torch.bfloat16 and (HAS_BFLOAT16 or not inference)
         request = Request(architecture, batch, height, width, paired, torch.get_num_threads(), layers, inference)
         if first_trained is not None:
             request = request._replace(

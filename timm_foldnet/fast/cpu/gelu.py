@@ -69,7 +69,7 @@ def _piecewise(
 
 
 # For float32, GELU and its derivative are within 6e-7. For bfloat16, GELU is within 3e-4 and its derivative 1.1e-3.
-# Only AVX-512 looks up in two registers at once, and only it computes in bfloat16.
+# Only AVX-512 looks up in two registers at once. Others have too few pieces for straight lines.
 PIECES, FINE_STEP, DEGREE = (32, 0.185, 3) if LANES == 16 else (8, 0.9, 7)
 _fine_tail, _fine_rise = _piecewise(_tail, FINE_STEP, DEGREE, True), _piecewise(_rise, FINE_STEP, DEGREE + 1, True)
 COARSE_STEP = 0.135
@@ -79,7 +79,7 @@ _coarse_tail, _coarse_rise = _piecewise(_tail, COARSE_STEP, 1, False), _piecewis
 @inline
 def gelu(x: Vector, like: np.ndarray) -> tuple[Vector, Vector]:
     """GELU and its derivative, as accurate as the numbers in the array `like`."""
-    if per_word(like) == 1:
+    if per_word(like) == 1 or LANES < 16:
         s = minimum(FINE_STEP * (PIECES - 1), copysign(x, 1.0))
         index = s * (1 / FINE_STEP) + ROUNDER
         offset = s - (index - ROUNDER) * FINE_STEP

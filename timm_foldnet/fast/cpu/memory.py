@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 from timm_foldnet.fast.cpu.simd import (
     FLOATS,
     HALVES,
+    HAS_BFLOAT16,
     I32,
     LANES,
     WORDS,
@@ -23,6 +24,7 @@ from timm_foldnet.fast.cpu.simd import (
     call,
     constant,
     emitting,
+    multiply_add,
     on_bits,
     repeat,
     shuffle,
@@ -53,7 +55,21 @@ def _halved(builder: ir.IRBuilder, pixel: ir.Value) -> ir.Value:
     return builder.lshr(pixel, pixel.type(1))
 
 
+def _widen(builder: ir.IRBuilder, pairs: ir.Value, half: int) -> ir.Value:
+    """One half of each word, as float32. A bfloat16 is the upper half of a float32."""
+    return on_bits(builder, "and_", pairs, -(2**16)) if half == HIGH else on_bits(builder, "shl", pairs, 16)
+
+
+def _round_up_by_half(builder: ir.IRBuilder, register: ir.Value) -> ir.Value:
+    """Add half a unit of bfloat16's last place, so that cutting rounds. An integer sum could turn NaN into zero."""
+    power_of_two = on_bits(builder, "and_", register, -(2**23))
+    return multiply_add(builder, power_of_two, FLOATS([2**-8] * LANES), register)
+
+
 def _pack(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    if not HAS_BFLOAT16:
+        low, high = _round_up_by_half(builder, low), _round_up_by_half(builder, high)
+        return on_bits(builder, "or_", on_bits(builder, "lshr", low, 16), _widen(builder, high, HIGH))
     both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", HALVES, high, low)
     return builder.bitcast(shuffle(builder, both, both, [i // 2 + i % 2 * LANES for i in range(2 * LANES)]), FLOATS)
 
@@ -114,16 +130,34 @@ def broadcast(typing: Context, array: types.Array, word: types.Integer, step: ty
     return emitting(Vector(constant(count), _paired(array)), (array, INDEX, step, count), emit)
 
 
+def _read(builder: ir.IRBuilder, array: types.Array, base: ir.Value, pixel: ir.Value, count: int) -> Registers:
+    if not _paired(array):
+        return _load(builder, base, pixel, count)
+    pairs = _load(builder, base, _halved(builder, pixel), count // 2)
+    return [_widen(builder, pair, half) for pair in pairs for half in (LOW, HIGH)]
+
+
 @intrinsic(prefer_literal=True)
 def read(typing: Context, array: types.Array, pixel: types.Integer, count: types.Type) -> Typed:
-    def emit(builder: ir.IRBuilder, base: ir.Value, pixel: ir.Value, _: ir.Value) -> Registers:
-        if not _paired(array):
-            return _load(builder, base, pixel, constant(count))
-        pairs = _load(builder, base, _halved(builder, pixel), constant(count) // 2)
-        # A bfloat16 is the upper half of a float32.
-        return [on_bits(builder, *how) for p in pairs for how in (("shl", p, 16), ("and_", p, -(2**16)))]
+    result = Vector(constant(count))
+    return emitting(result, (array, INDEX, count), lambda b, base, at, _: _read(b, array, base, at, result.count))
 
-    return emitting(Vector(constant(count)), (array, INDEX, count), emit)
+
+@intrinsic
+def load_factor(
+    typing: Context, array: types.Array, index: types.Integer, half: types.Integer, like: types.Array
+) -> Typed:
+    """`load`, for a `dot` with the array `like`. Pairs stay whole if it has pairs, and otherwise give one half."""
+    splits = _paired(array) and not _paired(like)
+
+    def emit(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, half: ir.Value, _: ir.Value) -> Registers:
+        (words,) = _load(builder, base, index, 1)
+        if splits:
+            is_low = builder.icmp_signed("==", half, half.type(LOW))
+            words = builder.select(is_low, _widen(builder, words, LOW), _widen(builder, words, HIGH))
+        return [words]
+
+    return emitting(Vector(1, _paired(like)), (array, INDEX, INDEX, like), emit)
 
 
 def _writing(array: types.Array, vector: Vector, past_cache: bool) -> Typed:
@@ -190,23 +224,23 @@ def write_paired_up(
 
 @intrinsic(prefer_literal=True)
 def read_paired_up(
-    typing: Context, first: types.Array, second: types.Array, pixel: types.Integer, count: types.Type
+    typing: Context, first: types.Array, second: types.Array, pixel: types.Integer, count: types.Type, like: types.Array
 ) -> Typed:
-    """`pair_up(read(first, pixel, count), read(second, pixel, count), first)` without the conversions."""
+    """`pair_up(read(first, pixel, count), read(second, pixel, count), like)` without needless conversions."""
 
-    def emit(builder: ir.IRBuilder, base: ir.Value, other: ir.Value, pixel: ir.Value, _: ir.Value) -> Registers:
-        if not _paired(first):
-            return _load(builder, base, pixel, constant(count)) + _load(builder, other, pixel, constant(count))
+    def emit(builder: ir.IRBuilder, base: ir.Value, other: ir.Value, pixel: ir.Value, *_: ir.Value) -> Registers:
+        if not _paired(like):
+            return [register for at in (base, other) for register in _read(builder, first, at, pixel, constant(count))]
         lows, highs = (_load(builder, at, _halved(builder, pixel), constant(count) // 2) for at in (base, other))
         return [_repair(builder, a, half, b, half) for a, b in zip(lows, highs, strict=True) for half in (LOW, HIGH)]
 
-    result = Vector(constant(count) * (2 - _paired(first)), _paired(first))
-    return emitting(result, (first, second, INDEX, count), emit)
+    result = Vector(constant(count) * (2 - _paired(like)), _paired(like))
+    return emitting(result, (first, second, INDEX, count, like), emit)
 
 
 @intrinsic
 def straddle(typing: Context, first: Vector, second: Vector) -> Typed:
-    """From the pairs (a, b) and (c, d), the pair (b, c)."""
+    """From the pairs (a, b) and (c, d), the pair (b, c). Numbers that are not paired give the first."""
     return emitting(first, (first, second), lambda b, x, y: [_repair(b, x[0], HIGH, y[0], LOW)] if first.paired else x)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from timm_foldnet.fast.cpu.simd import GROUP, LANES, TILE
+from timm_foldnet.fast.cpu.simd import GROUP, HAS_BFLOAT16, LANES, TILE
 from timm_foldnet.fast.cpu.snapshot import Architecture
 from timm_foldnet.fast.cpu.tasks import Queue
 from timm_foldnet.fast.cpu.work import LAYER, SUM_TAPS, TABLE_ROWS
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     batch: int
     height: int  # of the layers' maps
     width: int
-    paired: bool  # bfloat16
+    paired: bool  # planes hold bfloat16
     threads: int
     outputs: tuple[int, ...]  # the l of each x_l to return, in order. The last is the last layer to run
     inference: bool = False  # no gradients, running statistics, and no stochastic depth
@@ -68,6 +68,11 @@ class Plan:
         return self.request.reversible and not self.request.paired
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Otherwise the factors of a product are float32, even if they come from planes of bfloat16."""
+        return self.request.paired and HAS_BFLOAT16
+
+    @property
     def patch_blocks(self) -> int:
         return _even_blocks(self.sizes["patch_values"])
 
@@ -83,7 +88,7 @@ class Plan:
         """The whole numbers in `Work`."""
         request, model = self.request, self.request.architecture
         unit = max(2, TILE // math.gcd(TILE, request.width))  # strips hold whole pairs of rows, and whole tiles
-        training_pixels = PAIRED_STRIP_PIXELS if request.paired else STRIP_PIXELS
+        training_pixels = PAIRED_STRIP_PIXELS if self.multiplies_pairs else STRIP_PIXELS
         pixels = INFERENCE_STRIP_PIXELS if request.inference else training_pixels
         strips = max(_ceil(request.height * request.width, pixels), _ceil(request.threads, request.batch))
         strip_rows = _ceil(request.height, strips * unit) * unit
@@ -142,6 +147,7 @@ class Plan:
         batch, blocks, threads, k = request.batch, sizes["blocks"], request.threads, request.architecture.kernel_size
         word, real = np.int32 if request.paired else np.float32, np.float32
         per_word, pixels, strip = 1 + request.paired, len(self.mask), sizes["strip_rows"] * request.width
+        factor, per_factor = word if self.multiplies_pairs else real, 1 + self.multiplies_pairs
         patch_blocks, widest = self.patch_blocks, max(blocks, self.patch_blocks)
         # One spare word keeps planes from lying a power of two apart, where they would share the cache's sets.
         plane = (pixels // per_word + 1, LANES)
@@ -161,20 +167,20 @@ class Plan:
             "checksums": ((reversible * self.parts, self.depth + 1, 2, GROUP, LANES), real),
         }
         scratch: Shapes = {
-            "filters": ((2, blocks, k * k + 1, LANES), word),
-            "weights": ((2 * training, widest, widest * LANES // per_word, LANES), word),
+            "filters": ((2, blocks, k * k + 1, LANES), factor),
+            "weights": ((2 * training, widest, widest * LANES // per_factor, LANES), factor),
             "sums": ((training * self.parts, blocks, SUM_TAPS + k * k, LANES), real),
             "weight_sums": ((backward * self.weight_parts, widest, blocks * LANES, LANES), real),
             "grad_streams": ((backward * streams, *tensor), word),
             "grad_inputs": ((backward * (not request.recompute) * batch, blocks, *plane), word),
             "grad_patches": ((request.image_gradient * batch, patch_blocks, *plane), word),
-            "padded": ((threads, rows + k + 1, _ceil(request.width, TILE) * TILE + k - 1, LANES), word),
+            "padded": ((threads, rows + k + 1, _ceil(request.width, TILE) * TILE + k - 1, LANES), factor),
             # With room for what a convolution's last tiles spill, and for packing weights.
             "z": ((threads, 2, max((request.height + 2) * request.width, k * k) + 4 * LANES, LANES), real),
             "plane": ((training * threads, *plane), word),
-            "panel": ((request.inference * threads, 2, widest * LANES // per_word, LANES), word),
-            "strip": ((backward * threads, blocks, strip // per_word + 1, LANES), word),
-            "operand": ((threads, strip * widest // per_word, LANES), word),
+            "panel": ((request.inference * threads, 2, widest * LANES // per_factor, LANES), factor),
+            "strip": ((backward * threads, blocks, strip // per_factor + 1, LANES), factor),
+            "operand": ((threads, strip * widest // per_factor, LANES), factor),
         }
         return saved, scratch
 

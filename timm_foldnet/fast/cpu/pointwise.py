@@ -12,6 +12,7 @@ from timm_foldnet.fast.cpu.memory import (
     address_of,
     broadcast,
     load,
+    load_factor,
     load_run,
     per_word,
     prefetch,
@@ -31,11 +32,12 @@ Upcoming = tuple[int, ...]  # addresses to prefetch from, or zeros
 @inline
 def _copy_operand(planes: Array, start: int, count: int, operand: Array) -> int:
     """From (blocks, words, LANES) to (tiles, groups, TILE, LANES). Returns the number of groups of LANES words."""
-    groups = len(planes) // per_word(planes)
+    groups = len(planes) // per_word(operand)
     for block in range(0, len(planes), 2):
-        first, second, group = planes[block], planes[block + 1], block // per_word(planes)
+        first, second, group = planes[block], planes[block + 1], block // per_word(operand)
         for pixel in range(0, count, TILE):
-            store(operand, operand_index(pixel, group, groups), read_paired_up(first, second, start + pixel, TILE))
+            words = read_paired_up(first, second, start + pixel, TILE, operand)
+            store(operand, operand_index(pixel, group, groups), words)
     return groups
 
 
@@ -76,14 +78,15 @@ def _multiply(
     both: bool,
     out: Array,
     upcoming: Upcoming,
+    like: Array,
 ) -> None:
-    """`count` pixels of out[0] and out[1]. Meanwhile it prefetches as many at each `upcoming` address."""
+    """`count` pixels of out[0] and out[1]. Meanwhile it prefetches as many, of planes `like` that, at each address."""
     first_out, second_out = out[0], out[1]
     for pixel in range(0, count, TILE):
         first, second = _multiply_tile(operand, pixel, groups, channels, weights, biases, both)
         write(first_out, pixel, first)
         write(second_out, pixel, second)
-        _prefetch_tile(upcoming, pixel, operand)
+        _prefetch_tile(upcoming, pixel, like)
 
 
 @inline
@@ -128,7 +131,7 @@ def forward(work: Work, job: Job) -> None:
     for pair in range(0, work.blocks, 2):
         upcoming = _addresses(a, pair, word) + _addresses(inputs, pair + ahead, next_word)
         biases, both = _biases(work, job.stage, pair), _has_second(pair, work.channels)
-        _multiply(operand, groups, channels, count, weights[pair:], biases, both, z, upcoming)
+        _multiply(operand, groups, channels, count, weights[pair:], biases, both, z, upcoming, a)
         for block in range(pair, pair + 2):
             table, sums, mask = work.tables[job.stage, block], work.sums[job.part, block], work.mask[start:]
             activation.forward(z[block - pair], count, table, mask, a[block, word:], derivative[block, word:], sums, ())
@@ -204,7 +207,7 @@ def backward(work: Work, job: Job) -> None:
             grad[block, word:], factor, count, table, a[block, word:], derivative[block, word:], grad_z[block], sums, ()
         )
 
-    tiles = work.blocks * LANES // TILE
+    tiles, halves = work.blocks * LANES // TILE, per_word(inputs) // per_word(grad_z)
     share = (words + tiles - 1) // tiles  # of the next strip, for each tile to prefetch
     for pair in range(0, len(inputs), 2):
         first_inputs, second_inputs = inputs[pair, word:], inputs[pair + 1, word:]
@@ -215,9 +218,10 @@ def backward(work: Work, job: Job) -> None:
             o = tile * TILE
             grads, first, second = grad_z[o // LANES], zeros(TILE), zeros(TILE)
             for i in range(words):
-                outputs = broadcast(grads, i * LANES + o % LANES, 1, TILE)
-                first = dot(first, outputs, load(first_inputs, i))
-                second = dot(second, outputs, load(second_inputs, i))
+                for half in range(halves):
+                    outputs = broadcast(grads, (i * halves + half) * LANES + o % LANES, 1, TILE)
+                    first = dot(first, outputs, load_factor(first_inputs, i, half, grads))
+                    second = dot(second, outputs, load_factor(second_inputs, i, half, grads))
                 if i < share:
                     prefetch(upcoming + upcoming_inputs, tile * share + i)
             store(first_sums, o, load_run(first_sums, o, TILE) + first)
@@ -237,4 +241,6 @@ def input_gradient(work: Work, job: Job) -> None:
     for pair in range(0, len(out), 2):
         upcoming = _addresses(grad, pair + ahead, next_word) + _addresses(out, pair + ahead, next_word)
         targets, both = (out[pair, word:], out[pair + 1, word:]), _has_second(pair, input_channels(work, job.stage))
-        _multiply(operand, groups, work.channels, count, weights[pair:], (zeros(1), zeros(1)), both, targets, upcoming)
+        _multiply(
+            operand, groups, work.channels, count, weights[pair:], (zeros(1), zeros(1)), both, targets, upcoming, out
+        )
