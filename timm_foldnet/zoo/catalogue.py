@@ -50,6 +50,7 @@ class Entry:
     options: dict[str, Any] = field(default_factory=dict)  # keywords of `train`; the recipe is `fast` unless they say
     start: str | None = None  # a checkpoint to continue from, which is grown if it is smaller
     needs_gpu: bool = False
+    continuing: dict[str, Any] = field(default_factory=dict)  # its own changes to CONTINUING
 
     @property
     def architecture(self) -> str:
@@ -80,7 +81,10 @@ QUEUES = {
         _paper_run(1),
         Entry("foldnet2_h256_n48.cifar10", "cifar10", _AUGMENTED | {"epochs": 30}, "foldnet2_h64_n48.paper_cifar10"),
         Entry(
-            "foldnet3_h128_n16.tin", "tiny-imagenet", _AUGMENTED | {"epochs": 24, "img_size": 64, "start_scale": 0.5}
+            "foldnet3_h128_n16.tin",
+            "tiny-imagenet",
+            _AUGMENTED | {"epochs": 16, "img_size": 64, "start_scale": 0.625, "full_size_at": 0.7},
+            continuing={"muon_lr": 0.015, "lr": 0.005},  # weights from 32 pixels have much to learn at 64
         ),
         Entry("foldnet2_h64_n48.cifar10", "cifar10", _AUGMENTED | {"epochs": 40}, "foldnet2_h64_n48.paper_cifar10"),
         Entry("foldnet2_h64_n16.cifar10", "cifar10", _AUGMENTED | {"epochs": 80}),

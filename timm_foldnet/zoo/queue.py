@@ -89,7 +89,7 @@ class CheckpointJob:
         if self.zoo.length:
             options |= {"budget": None, "epochs": None} | self.zoo.length
         if start and start.name.partition(".")[0] == self.entry.architecture:
-            options |= catalogue.CONTINUING
+            options |= catalogue.CONTINUING | self.entry.continuing
         # Trained weights have seen every training image, and a val split is what the zoo is scored on.
         if options["recipe"] != "paper" and (start or dataset.scored_on != "test"):
             options["calibrate"] = False
