@@ -30,15 +30,11 @@ from timm_foldnet.fast.cpu.work import (
     SUM_G,
     SUM_GA,
     Work,
+    input_blocks,
     input_channels,
     load_block,
     take_total,
 )
-
-
-@inline
-def _input_blocks(work: Work, stage: int) -> int:
-    return work.blocks if stage > 0 else work.patches.shape[1]
 
 
 @inline
@@ -51,7 +47,7 @@ def _square(work: Work, stage: int, output_block: int, input_block: int) -> Vect
 @inline
 def pack_block(work: Work, stage: int, block: int, packed: np.ndarray) -> None:
     """W as it is, for one block of outputs, as (input words, LANES)."""
-    for pair in range(0, _input_blocks(work, stage), 2):
+    for pair in range(0, input_blocks(work, stage), 2):
         words = pair_up(_square(work, stage, block, pair), _square(work, stage, block, pair + 1), packed)
         store(packed, pair * LANES // per_word(packed), transpose(words))
 

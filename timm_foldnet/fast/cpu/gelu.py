@@ -19,6 +19,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from timm_foldnet.fast.cpu.memory import per_word
 from timm_foldnet.fast.cpu.simd import (
     LANES,
+    ROUNDER,
     Registers,
     Typed,
     Vector,
@@ -30,8 +31,6 @@ from timm_foldnet.fast.cpu.simd import (
     minimum,
     multiply_add,
 )
-
-ROUNDER = 1.5 * 2**23  # adding this to a small number rounds it, and leaves the whole number in the lowest bits
 
 
 def _tail(s: float) -> float:

@@ -17,6 +17,7 @@ from timm_foldnet.fast.cpu.simd import (
     HAS_BFLOAT16,
     I32,
     LANES,
+    ROUNDER,
     WORDS,
     Registers,
     Typed,
@@ -72,6 +73,14 @@ def _pack(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
         return on_bits(builder, "or_", on_bits(builder, "lshr", low, 16), _widen(builder, high, HIGH))
     both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", HALVES, high, low)
     return builder.bitcast(shuffle(builder, both, both, [i // 2 + i % 2 * LANES for i in range(2 * LANES)]), FLOATS)
+
+
+def _pack_factors(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+    """Pairs of the kind that the processor multiplies."""
+    if HAS_BFLOAT16:
+        return _pack(builder, low, high)
+    low, high = (builder.fadd(half, FLOATS([ROUNDER] * LANES), flags=("contract",)) for half in (low, high))
+    return on_bits(builder, "or_", on_bits(builder, "and_", low, 2**16 - 1), on_bits(builder, "shl", high, 16))
 
 
 def _repair(builder: ir.IRBuilder, first: ir.Value, first_half: int, second: ir.Value, second_half: int) -> ir.Value:
@@ -196,12 +205,24 @@ def as_stored(typing: Context, vector: Vector, like: types.Array) -> Typed:
 
 @intrinsic
 def pair_up(typing: Context, first: Vector, second: Vector, like: types.Array) -> Typed:
-    """Words for the array `like`: each number of `first` paired with that of `second`, or one after the other."""
+    """Factors for the array `like`: each number of `first` paired with that of `second`, or one after the other."""
 
     def emit(builder: ir.IRBuilder, lows: Registers, highs: Registers, _: ir.Value) -> Registers:
-        return [_pack(builder, *pair) for pair in zip(lows, highs, strict=True)] if _paired(like) else lows + highs
+        pairs = zip(lows, highs, strict=True)
+        return [_pack_factors(builder, *pair) for pair in pairs] if _paired(like) else lows + highs
 
     return emitting(Vector(first.count * (2 - _paired(like)), _paired(like)), (first, second, like), emit)
+
+
+@intrinsic
+def pair_neighbours(typing: Context, vector: Vector, like: types.Array) -> Typed:
+    """Factors for the array `like`: each register paired with the next, or as they are."""
+
+    def emit(builder: ir.IRBuilder, registers: Registers, _: ir.Value) -> Registers:
+        pairs = zip(registers[::2], registers[1::2], strict=True)
+        return [_pack_factors(builder, *pair) for pair in pairs] if _paired(like) else registers
+
+    return emitting(Vector(vector.count // (1 + _paired(like)), _paired(like)), (vector, like), emit)
 
 
 @intrinsic
@@ -229,7 +250,7 @@ def read_paired_up(
     """`pair_up(read(first, pixel, count), read(second, pixel, count), like)` without needless conversions."""
 
     def emit(builder: ir.IRBuilder, base: ir.Value, other: ir.Value, pixel: ir.Value, *_: ir.Value) -> Registers:
-        if not _paired(like):
+        if not (_paired(first) and _paired(like)):
             return [register for at in (base, other) for register in _read(builder, first, at, pixel, constant(count))]
         lows, highs = (_load(builder, at, _halved(builder, pixel), constant(count) // 2) for at in (base, other))
         return [_repair(builder, a, half, b, half) for a, b in zip(lows, highs, strict=True) for half in (LOW, HIGH)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from timm_foldnet.fast.cpu.simd import GROUP, HAS_BFLOAT16, LANES, TILE
+from timm_foldnet.fast.cpu.simd import GROUP, HAS_BFLOAT16, HAS_INT16, LANES, TILE
 from timm_foldnet.fast.cpu.snapshot import Architecture
 from timm_foldnet.fast.cpu.tasks import Queue
 from timm_foldnet.fast.cpu.work import LAYER, SUM_TAPS, TABLE_ROWS
@@ -71,6 +71,11 @@ class Plan:
     def multiplies_pairs(self) -> bool:
         """Otherwise the factors of a product are float32, even if they come from planes of bfloat16."""
         return self.request.paired and HAS_BFLOAT16
+
+    @property
+    def fixed_point(self) -> bool:
+        """Whether the pointwise products round those float32 factors to 16-bit integers."""
+        return self.request.paired and HAS_INT16 and not HAS_BFLOAT16
 
     @property
     def patch_blocks(self) -> int:
@@ -182,10 +187,23 @@ class Plan:
             "strip": ((backward * threads, blocks, strip // per_factor + 1, LANES), factor),
             "operand": ((threads, strip * widest // per_factor, LANES), factor),
         }
+        fixed = self.fixed_point
+        scratch |= {
+            "product_weights": ((fixed * 2, widest, widest * LANES // 2, LANES), word),
+            "product_strip": ((fixed * backward * threads, blocks, strip // 2 + 1, LANES), word),
+            "product_inputs": ((fixed * backward * threads, 2, strip // 2 + 1, LANES), word),
+            "balances": ((fixed * 2, widest, LANES), real),
+            "weight_units": ((fixed * widest, LANES), real),
+            "units": ((fixed * threads, max(strip // TILE, blocks), LANES), real),
+        }
+        if fixed:
+            scratch["operand"] = ((threads, strip * widest // 2, LANES), word)
         return saved, scratch
 
     def share_memory(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Put in the arrays that `shapes` leaves empty because they can be others."""
+        if not self.fixed_point:
+            arrays["product_weights"], arrays["product_strip"] = arrays["weights"], arrays["strip"]
         if self.outputs_are_streams:
             arrays["streams"] = arrays["outputs"]
         if self.request.recompute:  # each strip of these derivatives is used up just before that gradient is written

@@ -7,7 +7,7 @@ strip is first laid out in the thread's `operand`. `fusion` packs the weights to
 
 import numpy as np
 
-from timm_foldnet.fast.cpu import activation, fusion
+from timm_foldnet.fast.cpu import activation, fixed_point, fusion
 from timm_foldnet.fast.cpu.memory import (
     address_of,
     broadcast,
@@ -21,7 +21,7 @@ from timm_foldnet.fast.cpu.memory import (
     store,
     write,
 )
-from timm_foldnet.fast.cpu.simd import LANES, TILE, Vector, and_bits, dot, inline, view, zeros
+from timm_foldnet.fast.cpu.simd import LANES, TILE, Vector, and_bits, dot, from_integers, inline, view, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
 from timm_foldnet.fast.cpu.work import BIAS, Work, input_channels, kept, operand_index, output, strip_of
 
@@ -30,9 +30,13 @@ Upcoming = tuple[int, ...]  # addresses to prefetch from, or zeros
 
 
 @inline
-def _copy_operand(planes: Array, start: int, count: int, operand: Array) -> int:
+def _copy_operand(work: Work, job: Job, planes: Array, start: int, count: int) -> int:
     """From (blocks, words, LANES) to (tiles, groups, TILE, LANES). Returns the number of groups of LANES words."""
+    operand = work.operand[job.thread]
     groups = len(planes) // per_word(operand)
+    if fixed_point.in_use(work):
+        fixed_point.round_tiles(work, planes, start, count, operand, work.units[job.thread])
+        return groups
     for block in range(0, len(planes), 2):
         first, second, group = planes[block], planes[block + 1], block // per_word(operand)
         for pixel in range(0, count, TILE):
@@ -69,24 +73,29 @@ def _prefetch_tile(upcoming: Upcoming, pixel: int, like: Array) -> None:
 
 @inline
 def _multiply(
-    operand: Array,
+    work: Work,
+    job: Job,
+    pair: int,
     groups: int,
     channels: int,
     count: int,
-    weights: Array,
     biases: tuple[Vector, Vector],
     both: bool,
     out: Array,
     upcoming: Upcoming,
-    like: Array,
 ) -> None:
-    """`count` pixels of out[0] and out[1]. Meanwhile it prefetches as many, of planes `like` that, at each address."""
-    first_out, second_out = out[0], out[1]
+    """`count` pixels of a pair of blocks, into out[0] and out[1]. It prefetches as many at each `upcoming` address."""
+    operand, weights = work.operand[job.thread], work.product_weights[job.layer % 2, pair:]
+    first_out, second_out, start = out[0], out[1], (zeros(1), zeros(1)) if fixed_point.in_use(work) else biases
     for pixel in range(0, count, TILE):
-        first, second = _multiply_tile(operand, pixel, groups, channels, weights, biases, both)
+        first, second = _multiply_tile(operand, pixel, groups, channels, weights, start, both)
+        if fixed_point.in_use(work):
+            unit = load(work.units[job.thread], pixel // TILE)
+            first = from_integers(first) * (unit * load(work.weight_units, pair)) + biases[0]
+            second = from_integers(second) * (unit * load(work.weight_units, pair + 1)) + biases[1]
         write(first_out, pixel, first)
         write(second_out, pixel, second)
-        _prefetch_tile(upcoming, pixel, like)
+        _prefetch_tile(upcoming, pixel, work.outputs)
 
 
 @inline
@@ -122,16 +131,15 @@ def _biases(work: Work, stage: int, block: int) -> tuple[Vector, Vector]:
 def forward(work: Work, job: Job) -> None:
     """The product, and `activation.forward`. The weights include the BatchNorm before them."""
     image, _, start, count = strip_of(work, job.item)
-    inputs, operand, z = _inputs(work, job.stage, image), work.operand[job.thread], work.z[job.thread]
+    inputs, z = _inputs(work, job.stage, image), work.z[job.thread]
     a, derivative = kept(work.activations, work, job.stage, image), kept(work.derivatives, work, job.stage, image)
-    weights, word = work.weights[job.layer % 2], start // per_word(a)
-    ahead, next_word = _next_strip(work, job.item)
+    word, (ahead, next_word) = start // per_word(a), _next_strip(work, job.item)
 
-    groups, channels = _copy_operand(inputs, start, count, operand), input_channels(work, job.stage)
+    groups, channels = _copy_operand(work, job, inputs, start, count), input_channels(work, job.stage)
     for pair in range(0, work.blocks, 2):
         upcoming = _addresses(a, pair, word) + _addresses(inputs, pair + ahead, next_word)
         biases, both = _biases(work, job.stage, pair), _has_second(pair, work.channels)
-        _multiply(operand, groups, channels, count, weights[pair:], biases, both, z, upcoming, a)
+        _multiply(work, job, pair, groups, channels, count, biases, both, z, upcoming)
         for block in range(pair, pair + 2):
             table, sums, mask = work.tables[job.stage, block], work.sums[job.part, block], work.mask[start:]
             activation.forward(z[block - pair], count, table, mask, a[block, word:], derivative[block, word:], sums, ())
@@ -148,7 +156,7 @@ def infer(work: Work, job: Job) -> None:
     operand, panel, mask = work.operand[job.thread], work.panel[job.thread], work.mask[start:]
     channels, groups, word = input_channels(work, job.stage), work.blocks // per_word(out), start // per_word(out)
     if job.layer == 0:
-        groups = _copy_operand(work.patches[image], start, count, operand)
+        groups = _copy_operand(work, job, work.patches[image], start, count)
     share = (
         2 * work.channels * TILE + count - 1
     ) // count  # of the next two blocks' weights, for each tile to prefetch
@@ -201,22 +209,30 @@ def backward(work: Work, job: Job) -> None:
     word, words = start // per_word(a), count // per_word(a)
     ahead, next_word = _next_strip(work, job.item)
 
+    factors = work.product_strip[job.thread]
     for block in range(work.blocks):
         table, sums = work.tables[job.stage, block], work.sums[job.part, block]
         activation.backward(
             grad[block, word:], factor, count, table, a[block, word:], derivative[block, word:], grad_z[block], sums, ()
         )
+        if fixed_point.in_use(work):
+            store(work.units[job.thread], block, fixed_point.round_channels(grad_z[block], count, factors[block]))
 
-    tiles, halves = work.blocks * LANES // TILE, per_word(inputs) // per_word(grad_z)
+    tiles, halves = work.blocks * LANES // TILE, per_word(inputs) // per_word(factors)
     share = (words + tiles - 1) // tiles  # of the next strip, for each tile to prefetch
     for pair in range(0, len(inputs), 2):
         first_inputs, second_inputs = inputs[pair, word:], inputs[pair + 1, word:]
+        first_unit = second_unit = zeros(1)
+        if fixed_point.in_use(work):
+            first_unit = fixed_point.round_channels(first_inputs, count, work.product_inputs[job.thread, 0])
+            second_unit = fixed_point.round_channels(second_inputs, count, work.product_inputs[job.thread, 1])
+            first_inputs, second_inputs = work.product_inputs[job.thread, 0], work.product_inputs[job.thread, 1]
         first_sums, second_sums = work.weight_sums[job.part, pair], work.weight_sums[job.part, pair + 1]
         upcoming = _addresses(a, pair + ahead, next_word) + _addresses(derivative, pair + ahead, next_word)
         upcoming_inputs = _addresses(inputs, pair + ahead, next_word)
         for tile in range(tiles):
             o = tile * TILE
-            grads, first, second = grad_z[o // LANES], zeros(TILE), zeros(TILE)
+            grads, first, second = factors[o // LANES], zeros(TILE), zeros(TILE)
             for i in range(words):
                 for half in range(halves):
                     outputs = broadcast(grads, (i * halves + half) * LANES + o % LANES, 1, TILE)
@@ -224,6 +240,9 @@ def backward(work: Work, job: Job) -> None:
                     second = dot(second, outputs, load_factor(second_inputs, i, half, grads))
                 if i < share:
                     prefetch(upcoming + upcoming_inputs, tile * share + i)
+            if fixed_point.in_use(work):
+                units = broadcast(work.units[job.thread], o, 1, TILE)
+                first, second = from_integers(first) * units * first_unit, from_integers(second) * units * second_unit
             store(first_sums, o, load_run(first_sums, o, TILE) + first)
             store(second_sums, o, load_run(second_sums, o, TILE) + second)
 
@@ -234,13 +253,10 @@ def input_gradient(work: Work, job: Job) -> None:
     image, _, start, count = strip_of(work, job.item)
     out = work.grad_inputs[image] if job.layer > 0 else work.grad_patches[image]
     grad = work.grad_streams[work.layers[job.layer].stream, image]
-    operand, weights, word = work.operand[job.thread], work.weights[job.layer % 2], start // per_word(out)
-    ahead, next_word = _next_strip(work, job.item)
+    word, (ahead, next_word) = start // per_word(out), _next_strip(work, job.item)
 
-    groups = _copy_operand(work.strip[job.thread], 0, count, operand)
+    groups = _copy_operand(work, job, work.strip[job.thread], 0, count)
     for pair in range(0, len(out), 2):
         upcoming = _addresses(grad, pair + ahead, next_word) + _addresses(out, pair + ahead, next_word)
         targets, both = (out[pair, word:], out[pair + 1, word:]), _has_second(pair, input_channels(work, job.stage))
-        _multiply(
-            operand, groups, work.channels, count, weights[pair:], (zeros(1), zeros(1)), both, targets, upcoming, out
-        )
+        _multiply(work, job, pair, groups, work.channels, count, (zeros(1), zeros(1)), both, targets, upcoming)

@@ -2,7 +2,7 @@
 
 from numba.core.dispatcher import Dispatcher
 
-from timm_foldnet.fast.cpu import activation, batchnorm, depthwise, fusion, layout, pointwise, residual
+from timm_foldnet.fast.cpu import activation, batchnorm, depthwise, fixed_point, fusion, layout, pointwise, residual
 from timm_foldnet.fast.cpu.plan import Plan
 from timm_foldnet.fast.cpu.tasks import Phase
 
@@ -69,11 +69,12 @@ class Schedule:
         """Both stages of a layer, up to the last BatchNorm's table."""
 
         def stage(index: int, prepare: Dispatcher, convolve: Phase) -> list[Phase]:
+            rounding = self._round_weights(index, transposed=False) if index % 2 == 0 else []
             if again:
-                return [self.blocks((prepare, index)), convolve]
+                return [self.blocks((prepare, index)), *rounding, convolve]
             sample = [(layout.sample_stem, 0)] if index == 0 else []
             before = self.blocks((prepare, index), *sample, (batchnorm.choose_pivot, index))
-            return [before, convolve, self.blocks((batchnorm.forward, index))]
+            return [before, *rounding, convolve, self.blocks((batchnorm.forward, index))]
 
         if layer == 0:
             read = [] if again else [(layout.read_patches, 0)]
@@ -83,6 +84,16 @@ class Schedule:
             *stage(first, self.depthwise.prepare, self.planes(*make_input, (self.depthwise.forward, first))),
             *stage(second, fusion.pack_fused, self.strips((pointwise.forward, second))),
         ]
+
+    def _input_blocks(self, stage: int) -> int:
+        return self.plan.sizes["blocks"] if stage > 0 else self.plan.patch_blocks
+
+    def _round_weights(self, stage: int, transposed: bool) -> list[Phase]:
+        if not self.plan.fixed_point:
+            return []
+        counts = self._input_blocks(stage), self.plan.sizes["blocks"]
+        steps = zip(fixed_point.weight_steps(transposed), counts[::-1] if transposed else counts, strict=True)
+        return [self.blocks((function, stage), count=count) for function, count in steps]
 
     def backward(self) -> list[Phase]:
         request, depth = self.request, self.plan.depth
@@ -105,11 +116,11 @@ class Schedule:
         return steps if self.request.recompute else [*steps, (residual.sum_gradient, 2 * layer)]
 
     def _pointwise_backward(self, layer: int) -> list[Phase]:
-        stage = 2 * layer
-        input_blocks = self.plan.sizes["blocks"] if layer > 0 else self.plan.patch_blocks
+        stage, input_blocks = 2 * layer, self._input_blocks(2 * layer)
         phases, products = [self.blocks((batchnorm.backward, stage))], [(pointwise.backward, stage)]
         if layer > 0 or self.request.image_gradient:
             phases.append(self.blocks((fusion.pack_transposed, stage), count=input_blocks)._replace(waits=False))
+            phases += self._round_weights(stage, transposed=True)
             products.append((pointwise.input_gradient, stage))
         return [
             *phases,

@@ -31,7 +31,9 @@ def _has(feature: str) -> bool:
 
 
 LANES = 16 if _has("avx512f") else 8
-HAS_BFLOAT16 = _has("avx512bf16")  # without it nothing is paired
+# A processor may multiply pairs of bfloat16, or else of 16-bit integers. Paired factors are of that kind.
+HAS_BFLOAT16, HAS_INT16 = _has("avx512bf16"), _has("avx512vnni")
+ROUNDER = 1.5 * 2**23  # adding this to a small number rounds it, and leaves the whole number in the lowest bits
 TILE = LANES // 2  # pixels in a product's or a convolution's tile. Two tiles of sums fill half of the registers
 GROUP = 4  # pixels in a step of the other loops, which is enough to hide the latency of GELU's chain
 
@@ -182,15 +184,40 @@ def add_up(typing: Context, vector: Vector) -> Typed:
 
 
 @intrinsic
+def add_lanes(typing: Context, vector: Vector) -> Typed:
+    """The sum of one register's lanes, in each lane."""
+
+    def emit(builder: ir.IRBuilder, registers: Registers) -> Registers:
+        (total,) = registers
+        for bit in range(LANES.bit_length() - 1):
+            total = builder.fadd(total, shuffle(builder, total, total, [lane ^ 2**bit for lane in range(LANES)]))
+        return [total]
+
+    return emitting(vector, (vector,), emit)
+
+
+@intrinsic
+def from_integers(typing: Context, vector: Vector) -> Typed:
+    """Words that are 32-bit integers, as float32."""
+    return emitting(vector, (vector,), lambda b, words: [b.sitofp(b.bitcast(word, WORDS), FLOATS) for word in words])
+
+
+@intrinsic
 def dot(typing: Context, total: Vector, many: Vector, one: Vector) -> Typed:
-    """total + many * one, for each register of `many`. Both products of a pair are added, in one instruction."""
+    """total + many * one, for each register of `many`. Both products of a pair are added, in one instruction.
+
+    With pairs of integers, the total's words are integers too; see `from_integers`.
+    """
     assert (total.count, many.paired, one.count) == (many.count, one.paired, 1)
 
     def add_product(builder: ir.IRBuilder, to: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
         if not one.paired:
             return multiply_add(builder, a, b, to)
-        words = (builder.bitcast(register, WORDS) for register in (a, b))
-        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, to, *words)
+        if HAS_BFLOAT16:
+            words = (builder.bitcast(register, WORDS) for register in (a, b))
+            return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, to, *words)
+        words = (builder.bitcast(register, WORDS) for register in (to, a, b))
+        return builder.bitcast(call(builder, "llvm.x86.avx512.vpdpwssd.512", WORDS, *words), FLOATS)
 
     def emit(builder: ir.IRBuilder, totals: Registers, left: Registers, right: Registers) -> Registers:
         return [add_product(builder, to, a, right[0]) for to, a in zip(totals, left, strict=True)]

@@ -95,6 +95,14 @@ class Work(NamedTuple):
     panel: np.ndarray  # (threads, 2, input words, LANES): in inference, the weights of two blocks of outputs
     operand: np.ndarray  # (threads, tiles * input words * TILE / LANES, LANES) words: a strip, laid out for a product
 
+    # For products in `fixed_point`. Without those, the first two are `weights` and `strip`, and the others are empty.
+    product_weights: np.ndarray  # as `weights`
+    product_strip: np.ndarray  # as `strip`
+    product_inputs: np.ndarray  # (threads, 2, a strip's words, LANES): two blocks of inputs, for the weights' gradient
+    balances: np.ndarray  # (2, input blocks, LANES): each input's balance, and its inverse
+    weight_units: np.ndarray  # (output blocks, LANES)
+    units: np.ndarray  # (threads, tiles or blocks, LANES): of `operand`, or of `product_strip`
+
 
 @inline
 def pixel_index(y: int, x: int, width: int, per_word: int) -> int:
@@ -127,6 +135,12 @@ def strip_of(work: Work, item: int) -> tuple[int, int, int, int]:
 def input_channels(work: Work, stage: int) -> int:
     """Of a pointwise stage."""
     return work.channels if stage > 0 else work.patch_values
+
+
+@inline
+def input_blocks(work: Work, stage: int) -> int:
+    """Of a pointwise stage."""
+    return work.blocks if stage > 0 else work.patches.shape[1]
 
 
 @view
