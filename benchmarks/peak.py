@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.harness import Work
 from timm_foldnet.fast.cpu.memory import load, load_run, store
-from timm_foldnet.fast.cpu.simd import LANES, TILE, dot
+from timm_foldnet.fast.cpu.simd import HAS_BFLOAT16, HAS_INT16, LANES, TILE, dot
 
 ROUNDS, SUMS = 2_000_000, 2 * TILE  # as many independent sums as the kernels' products keep
 
@@ -25,9 +25,9 @@ def _spin(totals: np.ndarray, words: np.ndarray) -> None:
 
 def probe(precision: str) -> tuple[Work, int]:
     """Work that keeps the multipliers of PyTorch's number of threads full, and the multiply-adds that it does."""
-    threads, per_word = torch.get_num_threads(), 2 if precision == "bf16" else 1
+    threads, per_word = torch.get_num_threads(), 2 if precision == "bf16" and (HAS_BFLOAT16 or HAS_INT16) else 1
     words = torch.rand(SUMS, LANES * per_word)
-    words = words.bfloat16().view(torch.int32) if precision == "bf16" else words
+    words = words.bfloat16().view(torch.int32) if per_word == 2 else words
     totals = np.zeros((threads, SUMS, LANES), np.float32)
 
     def work() -> None:

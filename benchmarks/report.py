@@ -176,7 +176,7 @@ def tables() -> dict[str, str]:
         "allocator": lambda rows: _steps(rows, "fp32 ours"),
         "gpu": lambda rows: _steps(rows, "bf16 ours", "bf16 channels-last"),
         "inference": _inference,
-        "second_training": lambda rows: _steps(rows, FLOOR),
+        "second_training": lambda rows: _steps(rows, "fp32 ours", FLOOR),
         "second_inference": _inference,
         "export": lambda rows: table(
             [["case", "plain", "fused", "convolutions and GELUs alone", "speed-up"]]

@@ -133,7 +133,7 @@ LAYOUTS = ("", " channels-last", " channels-last compiled")  # the compiler pick
 
 def training(cases: tuple[Case, ...] = TRAINING, device: str = "cpu") -> list[dict[str, Any]]:
     def steps(case: Case, *kinds: str) -> dict[str, Work]:
-        types = precisions()[: 1 if device == "cuda" else 2]  # float32 is never the faster on a GPU
+        types = ("bf16",) if device == "cuda" else ("bf16", "fp32")  # float32 is never the faster on a GPU
         return {p + kind: training_step(case, p + kind, device) for p in types for kind in kinds}
 
     if device == "cuda":  # train.py replays a CUDA graph, so the peer may too

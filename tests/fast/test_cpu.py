@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from timm_foldnet import FoldNet, optimize
-from timm_foldnet.fast.cpu import buffers, passes
+from timm_foldnet.fast.cpu import buffers, passes, simd
 
 sizes = {
     "skips": wirings.map(lambda skips: skips[:4]),
@@ -153,6 +153,31 @@ def test_awkward_channels_are_as_accurate_as_in_the_plain_model(convolution, kin
     assert_as_accurate(model, torch.randn(8, 3, 16, 16), tolerance=1e-3 if kind == "constant" else 1e-4)
 
 
+@pytest.mark.parametrize("loss_scale", [1e-8, 1, 1e8])
+def test_bfloat16_keeps_channels_and_gradients_of_any_size(loss_scale):
+    """Each channel's output is scaled by 0.1 to 1,000, which the BatchNorm after it undoes."""
+
+    def gradients(model, bf16):
+        with torch.autocast("cpu", enabled=bf16):
+            features = model.forward_features(images)
+        (features * weights * loss_scale).sum().backward()
+        return {name: p.grad / loss_scale for name, p in model.named_parameters() if name.endswith("wise.weight")}
+
+    torch.manual_seed(0)
+    model, images, weights = unsettle(FoldNet(2, 40, 2)), torch.randn(4, 3, 16, 20), torch.randn(4, 40, 8, 10)
+    for layer in model.blocks:
+        layer.norm1.eps = layer.norm2.eps = 1e-12
+        for convolution in (layer.depthwise, layer.pointwise):
+            factors = torch.logspace(-1, 3, 40)[torch.randperm(40)]
+            convolution.weight.data *= factors.view(-1, 1, 1, 1)
+            convolution.bias.data *= factors
+    with only_kernels():
+        found = gradients(optimize(copy.deepcopy(model)), True)
+    for name, expected in gradients(model, False).items():
+        errors = (found[name] - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+        assert errors.quantile(0.9) < 0.15, name
+
+
 def test_images_far_from_zero_are_as_accurate_as_in_the_plain_model():
     torch.manual_seed(0)
     assert_as_accurate(FoldNet(2, 32, 2, num_classes=5), 300 + torch.randn(8, 3, 16, 16), tolerance=1e-4)
@@ -231,3 +256,8 @@ with torch.no_grad(), only_kernels():
 assert torch.get_num_threads() == 1
 """
     python("-c", code, env={"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "PATH": "", "OMP_NUM_THREADS": "1"})
+
+
+@pytest.mark.skipif(not simd.HAS_INT16, reason="this processor multiplies no pairs")
+def test_the_other_kind_of_pair_gets_right_results(tmp_path):
+    python("tests/fast/other_processor.py", env={"NUMBA_CACHE_DIR": str(tmp_path)})

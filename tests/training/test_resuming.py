@@ -140,3 +140,12 @@ def test_a_folder_of_format_1_gets_the_true_terms_of_its_starting_weights(old):
     run = old / "from_the_zoo" / "run.json"
     run.write_text(run.read_text().replace("foldnet2_h64_n16", "foldnet3_h128_n16"))
     assert train(resume=run.parent).model.pretrained_cfg["license"] == "imagenet-non-commercial"
+
+
+def test_the_record_names_each_precision_that_a_run_trained_in(digit_folder, tmp_path):
+    options = {"model": "foldnet2_h8_n2", "data": digit_folder, "epochs": 3, "threads": 1, "output": tmp_path}
+    for amp_dtype in ("float32", "float32", "bfloat16"):
+        train(**options, amp_dtype=amp_dtype, time_limit=0)
+    hardware = train(**options, amp_dtype="float32").settings.hardware
+    assert [part.rpartition(" ")[2] for part in hardware.split(", then ")] == ["float32", "bfloat16"]
+    assert train(**options, amp_dtype="float16").settings.hardware == hardware  # it has finished

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from support import TINY, metrics, python, same_weights
 
-from timm_foldnet import FoldNet
+from timm_foldnet import FoldNet, optimize
 from timm_foldnet.run_folder import folder as run_folder
 from timm_foldnet.runtime import machine
 from timm_foldnet.runtime.context import open_runtime
@@ -93,6 +93,25 @@ def test_mixed_precision_really_computes_in_that_type(train, name, dtype):
     ):
         train("run", "--amp-dtype", name)
     assert seen == {dtype}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this is about CPUs")
+def test_a_cpu_that_only_stores_bfloat16_takes_it_for_the_kernels_alone(monkeypatch):
+    monkeypatch.setattr("timm_foldnet.runtime.machine.has_fast_bf16", lambda: False)
+    monkeypatch.setattr("timm_foldnet.runtime.machine.has_avx512", lambda: True)
+    plain, fast, hooked = FoldNet(2, 8, 2), optimize(FoldNet(2, 8, 2)), optimize(FoldNet(2, 8, 2))
+    hooked.stem.register_forward_hook(lambda *_: None)
+    with open_runtime(amp_dtype="auto") as runtime:
+        runtime = runtime.for_training(fast)
+        assert runtime.precision == "bfloat16"
+        assert runtime.for_training(plain).precision == runtime.for_training(hooked).precision == "float32"
+        seen, labels = [], torch.arange(4)
+        fast.head.register_forward_hook(lambda module, _, out: seen.append(out.dtype))
+        learner = Learner(fast, Classification(labels.numpy(), 1000, FAST, runtime.device), FAST, runtime)
+        learner.step(0, 1.0, iter([Batch(torch.randn(4, 3, 8, 8), labels, None)]))
+        assert seen == [torch.bfloat16]
+    with open_runtime(amp_dtype="float32") as runtime:
+        assert runtime.for_training(fast).precision == "float32"
 
 
 @pytest.mark.parametrize("model", ["test_vit", "resnet10t"])
