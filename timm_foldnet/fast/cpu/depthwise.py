@@ -1,7 +1,7 @@
 """The depthwise convolution: z[y, x] = BIAS + sum over (i, j) of filter[i, j] * x[y + i - pad, x + j - pad].
 
 A plane is first copied into the thread's `padded`, which has a border of zeros and a row of words for *each* row of
-the image. In bfloat16 that row pairs its pixels with those below, so one `dot` applies two rows of the filter.
+the image. Where factors are pairs, it joins each pixel with the one below, so one `dot` applies two rows of the filter.
 """
 
 from functools import cache
@@ -11,21 +11,18 @@ import numpy as np
 from numba.core.dispatcher import Dispatcher
 
 from timm_foldnet.fast.cpu import activation
+from timm_foldnet.fast.cpu.factors import load_factor, pair_up, straddle, write_paired_up
 from timm_foldnet.fast.cpu.memory import (
     address_of,
     floats_at,
     load,
-    load_factor,
     load_run,
     load_square,
-    pair_up,
     per_word,
     prefetch,
     read,
     store,
     store_apart,
-    straddle,
-    write_paired_up,
 )
 from timm_foldnet.fast.cpu.simd import GROUP, LANES, TILE, Vector, dot, inline, transpose, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step

@@ -17,7 +17,8 @@ from functools import cache
 import numpy as np
 from numba.core.dispatcher import Dispatcher
 
-from timm_foldnet.fast.cpu.memory import broadcast, load, load_run, pair_neighbours, pair_up, per_word, read, store
+from timm_foldnet.fast.cpu.factors import pair_neighbours, pair_up
+from timm_foldnet.fast.cpu.memory import broadcast, load, load_run, per_word, read, store
 from timm_foldnet.fast.cpu.simd import (
     HAS_BFLOAT16,
     LANES,

@@ -6,15 +6,14 @@ activations. Weights are packed anew in every pass, which costs no more than che
 
 import numpy as np
 
+from timm_foldnet.fast.cpu.factors import as_stored, pair_up
 from timm_foldnet.fast.cpu.memory import (
-    as_stored,
     broadcast,
     floats_at,
     load,
     load_lanes,
     load_run,
     load_square,
-    pair_up,
     per_word,
     store,
     store_lanes,

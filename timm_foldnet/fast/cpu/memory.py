@@ -17,7 +17,6 @@ from timm_foldnet.fast.cpu.simd import (
     HAS_BFLOAT16,
     I32,
     LANES,
-    ROUNDER,
     WORDS,
     Registers,
     Typed,
@@ -35,7 +34,7 @@ INDEX = types.intp
 LOW, HIGH = 0, 1  # the halves of a word: the first and the second of its pair
 
 
-def _paired(array: types.Array) -> bool:
+def is_paired(array: types.Array) -> bool:
     return array.dtype == types.int32
 
 
@@ -43,20 +42,20 @@ def _at(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, offset: int) -> 
     return builder.gep(builder.bitcast(base, FLOATS.as_pointer()), [builder.add(index, index.type(offset))])
 
 
-def _load(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, count: int) -> Registers:
+def emit_load(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, count: int) -> Registers:
     return [builder.load(_at(builder, base, index, i), align=4) for i in range(count)]
 
 
-def _store(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, registers: Registers) -> None:
+def emit_store(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, registers: Registers) -> None:
     for i, register in enumerate(registers):
         builder.store(register, _at(builder, base, index, i), align=4)
 
 
-def _halved(builder: ir.IRBuilder, pixel: ir.Value) -> ir.Value:
+def halved(builder: ir.IRBuilder, pixel: ir.Value) -> ir.Value:
     return builder.lshr(pixel, pixel.type(1))
 
 
-def _widen(builder: ir.IRBuilder, pairs: ir.Value, half: int) -> ir.Value:
+def widen(builder: ir.IRBuilder, pairs: ir.Value, half: int) -> ir.Value:
     """One half of each word, as float32. A bfloat16 is the upper half of a float32."""
     return on_bits(builder, "and_", pairs, -(2**16)) if half == HIGH else on_bits(builder, "shl", pairs, 16)
 
@@ -67,50 +66,39 @@ def _round_up_by_half(builder: ir.IRBuilder, register: ir.Value) -> ir.Value:
     return multiply_add(builder, power_of_two, FLOATS([2**-8] * LANES), register)
 
 
-def _pack(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
+def pack(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
     if not HAS_BFLOAT16:
         low, high = _round_up_by_half(builder, low), _round_up_by_half(builder, high)
-        return on_bits(builder, "or_", on_bits(builder, "lshr", low, 16), _widen(builder, high, HIGH))
+        return on_bits(builder, "or_", on_bits(builder, "lshr", low, 16), widen(builder, high, HIGH))
     both = call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", HALVES, high, low)
     return builder.bitcast(shuffle(builder, both, both, [i // 2 + i % 2 * LANES for i in range(2 * LANES)]), FLOATS)
-
-
-def _pack_factors(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Value:
-    """Pairs of the kind that the processor multiplies."""
-    if HAS_BFLOAT16:
-        return _pack(builder, low, high)
-    low, high = (builder.fadd(half, FLOATS([ROUNDER] * LANES), flags=("contract",)) for half in (low, high))
-    return on_bits(builder, "or_", on_bits(builder, "and_", low, 2**16 - 1), on_bits(builder, "shl", high, 16))
-
-
-def _repair(builder: ir.IRBuilder, first: ir.Value, first_half: int, second: ir.Value, second_half: int) -> ir.Value:
-    """New pairs, from one half of each word of two paired registers."""
-    order = [i for word in range(0, 2 * LANES, 2) for i in (word + first_half, 2 * LANES + word + second_half)]
-    halves = shuffle(builder, builder.bitcast(first, HALVES), builder.bitcast(second, HALVES), order)
-    return builder.bitcast(halves, FLOATS)
 
 
 @intrinsic
 def per_word(typing: Context, array: types.Array) -> Typed:
     """How many numbers a word of `array` holds: 1 or 2."""
-    return emitting(types.int64, (array,), lambda builder, _: ir.IntType(64)(1 + _paired(array)))
+    return emitting(types.int64, (array,), lambda builder, _: ir.IntType(64)(1 + is_paired(array)))
 
 
 @intrinsic
 def load(typing: Context, array: types.Array, index: types.Integer) -> Typed:
-    return emitting(Vector(1, _paired(array)), (array, INDEX), lambda builder, base, i: _load(builder, base, i, 1))
+    return emitting(
+        Vector(1, is_paired(array)), (array, INDEX), lambda builder, base, i: emit_load(builder, base, i, 1)
+    )
 
 
 @intrinsic(prefer_literal=True)
 def load_run(typing: Context, array: types.Array, index: types.Integer, count: types.Type) -> Typed:
-    result = Vector(constant(count), _paired(array))
-    return emitting(result, (array, INDEX, count), lambda builder, base, i, _: _load(builder, base, i, result.count))
+    result = Vector(constant(count), is_paired(array))
+    return emitting(
+        result, (array, INDEX, count), lambda builder, base, i, _: emit_load(builder, base, i, result.count)
+    )
 
 
 @intrinsic
 def store(typing: Context, array: types.Array, index: types.Integer, vector: Vector) -> Typed:
-    assert vector.paired == _paired(array)
-    return emitting(types.none, (array, INDEX, vector), _store)
+    assert vector.paired == is_paired(array)
+    return emitting(types.none, (array, INDEX, vector), emit_store)
 
 
 @intrinsic
@@ -121,7 +109,7 @@ def store_apart(
 
     def emit(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, registers: Registers, step: ir.Value) -> None:
         for register in registers:
-            _store(builder, base, index, [register])
+            emit_store(builder, base, index, [register])
             index = builder.add(index, step)
 
     return emitting(types.none, (array, INDEX, vector, INDEX), emit)
@@ -136,44 +124,27 @@ def broadcast(typing: Context, array: types.Array, word: types.Integer, step: ty
         words = [builder.load(builder.gep(first, [I32(i * constant(step))])) for i in range(constant(count))]
         return [builder.bitcast(repeat(builder, word), FLOATS) for word in words]
 
-    return emitting(Vector(constant(count), _paired(array)), (array, INDEX, step, count), emit)
+    return emitting(Vector(constant(count), is_paired(array)), (array, INDEX, step, count), emit)
 
 
-def _read(builder: ir.IRBuilder, array: types.Array, base: ir.Value, pixel: ir.Value, count: int) -> Registers:
-    if not _paired(array):
-        return _load(builder, base, pixel, count)
-    pairs = _load(builder, base, _halved(builder, pixel), count // 2)
-    return [_widen(builder, pair, half) for pair in pairs for half in (LOW, HIGH)]
+def emit_read(builder: ir.IRBuilder, array: types.Array, base: ir.Value, pixel: ir.Value, count: int) -> Registers:
+    if not is_paired(array):
+        return emit_load(builder, base, pixel, count)
+    pairs = emit_load(builder, base, halved(builder, pixel), count // 2)
+    return [widen(builder, pair, half) for pair in pairs for half in (LOW, HIGH)]
 
 
 @intrinsic(prefer_literal=True)
 def read(typing: Context, array: types.Array, pixel: types.Integer, count: types.Type) -> Typed:
     result = Vector(constant(count))
-    return emitting(result, (array, INDEX, count), lambda b, base, at, _: _read(b, array, base, at, result.count))
-
-
-@intrinsic
-def load_factor(
-    typing: Context, array: types.Array, index: types.Integer, half: types.Integer, like: types.Array
-) -> Typed:
-    """`load`, for a `dot` with the array `like`. Pairs stay whole if it has pairs, and otherwise give one half."""
-    splits = _paired(array) and not _paired(like)
-
-    def emit(builder: ir.IRBuilder, base: ir.Value, index: ir.Value, half: ir.Value, _: ir.Value) -> Registers:
-        (words,) = _load(builder, base, index, 1)
-        if splits:
-            is_low = builder.icmp_signed("==", half, half.type(LOW))
-            words = builder.select(is_low, _widen(builder, words, LOW), _widen(builder, words, HIGH))
-        return [words]
-
-    return emitting(Vector(1, _paired(like)), (array, INDEX, INDEX, like), emit)
+    return emitting(result, (array, INDEX, count), lambda b, base, at, _: emit_read(b, array, base, at, result.count))
 
 
 def _writing(array: types.Array, vector: Vector, past_cache: bool) -> Typed:
     def emit(builder: ir.IRBuilder, base: ir.Value, pixel: ir.Value, registers: Registers) -> None:
-        if _paired(array):
-            pairs = [_pack(builder, *registers[i : i + 2]) for i in range(0, len(registers), 2)]
-            pixel, registers = _halved(builder, pixel), pairs
+        if is_paired(array):
+            pairs = [pack(builder, *registers[i : i + 2]) for i in range(0, len(registers), 2)]
+            pixel, registers = halved(builder, pixel), pairs
         for i, register in enumerate(registers):
             stored = builder.store(register, _at(builder, base, pixel, i), align=4 * LANES if past_cache else 4)
             if past_cache:
@@ -191,78 +162,6 @@ def write(typing: Context, array: types.Array, pixel: types.Integer, vector: Vec
 def write_past_cache(typing: Context, array: types.Array, pixel: types.Integer, vector: Vector) -> Typed:
     """For what is not read again soon. It saves fetching the old contents. The array must be aligned to a register."""
     return _writing(array, vector, past_cache=True)
-
-
-@intrinsic
-def as_stored(typing: Context, vector: Vector, like: types.Array) -> Typed:
-    """One register, rounded as the array `like` would hold it."""
-
-    def emit(builder: ir.IRBuilder, registers: Registers, _: ir.Value) -> Registers:
-        return [_pack(builder, FLOATS(None), registers[0])] if _paired(like) else registers
-
-    return emitting(vector, (vector, like), emit)
-
-
-@intrinsic
-def pair_up(typing: Context, first: Vector, second: Vector, like: types.Array) -> Typed:
-    """Factors for the array `like`: each number of `first` paired with that of `second`, or one after the other."""
-
-    def emit(builder: ir.IRBuilder, lows: Registers, highs: Registers, _: ir.Value) -> Registers:
-        pairs = zip(lows, highs, strict=True)
-        return [_pack_factors(builder, *pair) for pair in pairs] if _paired(like) else lows + highs
-
-    return emitting(Vector(first.count * (2 - _paired(like)), _paired(like)), (first, second, like), emit)
-
-
-@intrinsic
-def pair_neighbours(typing: Context, vector: Vector, like: types.Array) -> Typed:
-    """Factors for the array `like`: each register paired with the next, or as they are."""
-
-    def emit(builder: ir.IRBuilder, registers: Registers, _: ir.Value) -> Registers:
-        pairs = zip(registers[::2], registers[1::2], strict=True)
-        return [_pack_factors(builder, *pair) for pair in pairs] if _paired(like) else registers
-
-    return emitting(Vector(vector.count // (1 + _paired(like)), _paired(like)), (vector, like), emit)
-
-
-@intrinsic
-def write_paired_up(
-    typing: Context, array: types.Array, index: types.Integer, first: Vector, second: Vector, gap: types.Integer
-) -> Typed:
-    """Store `pair_up(first, second, array)` at a register's index. In float32, `second` starts `gap` registers on."""
-
-    def emit(
-        builder: ir.IRBuilder, base: ir.Value, index: ir.Value, lows: Registers, highs: Registers, gap: ir.Value
-    ) -> None:
-        if _paired(array):
-            _store(builder, base, index, [_pack(builder, *pair) for pair in zip(lows, highs, strict=True)])
-        else:
-            _store(builder, base, index, lows)
-            _store(builder, base, builder.add(index, gap), highs)
-
-    return emitting(types.none, (array, INDEX, first, second, INDEX), emit)
-
-
-@intrinsic(prefer_literal=True)
-def read_paired_up(
-    typing: Context, first: types.Array, second: types.Array, pixel: types.Integer, count: types.Type, like: types.Array
-) -> Typed:
-    """`pair_up(read(first, pixel, count), read(second, pixel, count), like)` without needless conversions."""
-
-    def emit(builder: ir.IRBuilder, base: ir.Value, other: ir.Value, pixel: ir.Value, *_: ir.Value) -> Registers:
-        if not (_paired(first) and _paired(like)):
-            return [register for at in (base, other) for register in _read(builder, first, at, pixel, constant(count))]
-        lows, highs = (_load(builder, at, _halved(builder, pixel), constant(count) // 2) for at in (base, other))
-        return [_repair(builder, a, half, b, half) for a, b in zip(lows, highs, strict=True) for half in (LOW, HIGH)]
-
-    result = Vector(constant(count) * (2 - _paired(like)), _paired(like))
-    return emitting(result, (first, second, INDEX, count, like), emit)
-
-
-@intrinsic
-def straddle(typing: Context, first: Vector, second: Vector) -> Typed:
-    """From the pairs (a, b) and (c, d), the pair (b, c). Numbers that are not paired give the first."""
-    return emitting(first, (first, second), lambda b, x, y: [_repair(b, x[0], HIGH, y[0], LOW)] if first.paired else x)
 
 
 def _first_lanes(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
@@ -285,7 +184,7 @@ def load_lanes(typing: Context, address: types.Integer, count: types.Integer, li
     """
 
     def emit(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, _: ir.Value) -> Registers:
-        if isinstance(like, types.Array) and _paired(like):
+        if isinstance(like, types.Array) and is_paired(like):
             return [on_bits(builder, "shl", builder.zext(_load_lanes(builder, address, count, _BFLOATS), WORDS), 16)]
         return [builder.bitcast(_load_lanes(builder, address, count, WORDS), FLOATS)]
 
@@ -300,7 +199,7 @@ def store_lanes(
 
     def emit(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, registers: Registers, _: ir.Value) -> None:
         value = builder.bitcast(registers[0], WORDS)
-        if isinstance(like, types.Array) and _paired(like):
+        if isinstance(like, types.Array) and is_paired(like):
             value = builder.trunc(builder.lshr(value, WORDS([16] * LANES)), _BFLOATS)
         name, pointer = f"llvm.masked.store.v{LANES}{value.type.element}.p0", value.type.as_pointer()
         call(

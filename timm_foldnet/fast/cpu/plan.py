@@ -12,8 +12,8 @@ from timm_foldnet.fast.cpu.tasks import Queue
 from timm_foldnet.fast.cpu.work import LAYER, SUM_TAPS, TABLE_ROWS
 from timm_foldnet.graph.wiring import stream_indices
 
-PAIRED_STRIP_PIXELS = 256  # a strip and its copy for the product then fit the L2 cache, beside the weights
-STRIP_PIXELS = 64  # in float32, the blocks that the weights' gradient reads again and again then stay in the L1 cache
+PAIRED_STRIP_PIXELS = 256  # with products in bfloat16. A strip and its copy then fit the L2 cache, beside the weights
+STRIP_PIXELS = 64  # otherwise. The blocks that the weights' gradient reads again and again then stay in the L1 cache
 INFERENCE_STRIP_PIXELS = 1024  # there each strip packs the weights again, and has no copy
 SMALL_BYTES = 2**17  # a few tensors of this size stay in the L2 cache
 PARTS_PER_THREAD = 4  # with several tasks each, a thread that loses its core holds the others up less
@@ -157,7 +157,8 @@ class Plan:
         # One spare word keeps planes from lying a power of two apart, where they would share the cache's sets.
         plane = (pixels // per_word + 1, LANES)
         tensor = (batch, blocks, *plane)
-        # These three switch off the arrays that the pass does not use.
+        # These four switch off the arrays that the pass does not use.
+        fixed = self.fixed_point
         training, backward, reversible = not request.inference, request.first_trained is not None, request.reversible
         kept, streams = training * (layers["kept"].max() + 1), layers["stream"].max() + 1
         copied_streams = streams if reversible and not self.outputs_are_streams else 0
@@ -185,10 +186,7 @@ class Plan:
             "plane": ((training * threads, *plane), word),
             "panel": ((request.inference * threads, 2, widest * LANES // per_factor, LANES), factor),
             "strip": ((backward * threads, blocks, strip // per_factor + 1, LANES), factor),
-            "operand": ((threads, strip * widest // per_factor, LANES), factor),
-        }
-        fixed = self.fixed_point
-        scratch |= {
+            "operand": ((threads, strip * widest // (2 if fixed else per_factor), LANES), word if fixed else factor),
             "product_weights": ((fixed * 2, widest, widest * LANES // 2, LANES), word),
             "product_strip": ((fixed * backward * threads, blocks, strip // 2 + 1, LANES), word),
             "product_inputs": ((fixed * backward * threads, 2, strip // 2 + 1, LANES), word),
@@ -196,8 +194,6 @@ class Plan:
             "weight_units": ((fixed * widest, LANES), real),
             "units": ((fixed * threads, max(strip // TILE, blocks), LANES), real),
         }
-        if fixed:
-            scratch["operand"] = ((threads, strip * widest // 2, LANES), word)
         return saved, scratch
 
     def share_memory(self, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -1,26 +1,15 @@
 """The pointwise convolution, z[pixel, o] = BIAS[o] + sum over i of input[pixel, i] * W[o, i], one strip at a time.
 
 The stem is the same product, with an image's patches as its input. A product keeps the sums of TILE pixels by two
-blocks of outputs in registers. In bfloat16 its words pair an input channel with the one a block further on, so a
+blocks of outputs in registers. Paired factors join an input channel with the one a block further on, so a
 strip is first laid out in the thread's `operand`. `fusion` packs the weights to match.
 """
 
 import numpy as np
 
 from timm_foldnet.fast.cpu import activation, fixed_point, fusion
-from timm_foldnet.fast.cpu.memory import (
-    address_of,
-    broadcast,
-    load,
-    load_factor,
-    load_run,
-    per_word,
-    prefetch,
-    read,
-    read_paired_up,
-    store,
-    write,
-)
+from timm_foldnet.fast.cpu.factors import load_factor, read_paired_up
+from timm_foldnet.fast.cpu.memory import address_of, broadcast, load, load_run, per_word, prefetch, read, store, write
 from timm_foldnet.fast.cpu.simd import LANES, TILE, Vector, and_bits, dot, from_integers, inline, view, zeros
 from timm_foldnet.fast.cpu.tasks import Job, step
 from timm_foldnet.fast.cpu.work import BIAS, Work, input_channels, kept, operand_index, output, strip_of

@@ -44,7 +44,7 @@ SUM_A, SUM_AA, SUM_G, SUM_GA, SUM_GRAD_Z, SUM_TAPS = range(6)
 
 
 class Work(NamedTuple):
-    """Arrays of *words* are float32, or int32 for pairs of bfloat16. Those that a pass does not use are empty."""
+    """Arrays of *words* are float32, or int32 for pairs; see `factors`. Those that a pass does not use are empty."""
 
     batch: int
     height: int  # of the layers' maps
