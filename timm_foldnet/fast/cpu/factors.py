@@ -110,7 +110,7 @@ def write_paired_up(
         builder: ir.IRBuilder, base: ir.Value, index: ir.Value, lows: Registers, highs: Registers, gap: ir.Value
     ) -> None:
         if is_paired(array):
-            emit_store(builder, base, index, [pack(builder, *pair) for pair in zip(lows, highs, strict=True)])
+            emit_store(builder, base, index, [_pack_factors(builder, *pair) for pair in zip(lows, highs, strict=True)])
         else:
             emit_store(builder, base, index, lows)
             emit_store(builder, base, builder.add(index, gap), highs)

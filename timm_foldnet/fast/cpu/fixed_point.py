@@ -41,7 +41,7 @@ TINY = 1e-30  # is added to each sum of squares, which may be zero or have under
 
 @inline
 def in_use(work: Work) -> bool:
-    """A constant, once compiled."""
+    """`Plan.fixed_point`, read from the type that the plan gave the operand. So it is a constant, once compiled."""
     return per_word(work.operand) == 2 and not HAS_BFLOAT16
 
 

@@ -187,18 +187,11 @@ def _finish_tile(z: Vector, table: Array, skip: Array, has_skip: bool, mask: Arr
 
 @step
 def backward(work: Work, job: Job) -> None:
-    """The thread's `strip` = z's gradient, and weight_sums[i, o] += the sum of strip[pixel, o] * input[pixel, i].
-
-    That sum runs over pixels, which is how a plane's words are paired already.
-    """
+    """The thread's `strip` = z's gradient, and its share of the weights' gradient."""
     image, _, start, count = strip_of(work, job.item)
     grad, grad_z = work.grad_streams[work.layers[job.layer].stream, image], work.strip[job.thread]
     a, derivative = kept(work.activations, work, job.stage, image), kept(work.derivatives, work, job.stage, image)
-    inputs, factor = _inputs(work, job.stage, image), work.drop_path[job.layer, image]
-    word, words = start // per_word(a), count // per_word(a)
-    ahead, next_word = _next_strip(work, job.item)
-
-    factors = work.product_strip[job.thread]
+    factor, factors, word = work.drop_path[job.layer, image], work.product_strip[job.thread], start // per_word(a)
     for block in range(work.blocks):
         table, sums = work.tables[job.stage, block], work.sums[job.part, block]
         activation.backward(
@@ -206,6 +199,20 @@ def backward(work: Work, job: Job) -> None:
         )
         if fixed_point.in_use(work):
             store(work.units[job.thread], block, fixed_point.round_channels(grad_z[block], count, factors[block]))
+    _add_weight_gradient(work, job)
+
+
+@inline
+def _add_weight_gradient(work: Work, job: Job) -> None:
+    """weight_sums[i, o] += the sum of strip[pixel, o] * input[pixel, i].
+
+    That sum runs over pixels, which is how a plane's words are paired already.
+    """
+    image, _, start, count = strip_of(work, job.item)
+    inputs, factors = _inputs(work, job.stage, image), work.product_strip[job.thread]
+    a, derivative = kept(work.activations, work, job.stage, image), kept(work.derivatives, work, job.stage, image)
+    word, words = start // per_word(a), count // per_word(a)
+    ahead, next_word = _next_strip(work, job.item)
 
     tiles, halves = work.blocks * LANES // TILE, per_word(inputs) // per_word(factors)
     share = (words + tiles - 1) // tiles  # of the next strip, for each tile to prefetch
