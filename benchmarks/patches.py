@@ -11,7 +11,8 @@ from benchmarks.harness import Work, milliseconds, race, threads
 from timm_foldnet import optimize
 from timm_foldnet.data.sources import open_dataset
 
-PATCH_SIZES, IMAGES, BACKBONE_BATCH = (2, 4, 8, 14), 2000, (4, 3, 224, 224)
+PATCH_SIZES = {"foldnet2_h64_n16.cifar10": (2, 4, 8, 14), "foldnet3_h128_n16.tin": (2, 4, 7)}  # up to 224 pixels
+IMAGES, BACKBONE_BATCH = 2000, (4, 3, 224, 224)
 
 
 def _top1(model: Any, images: list[Any], labels: np.ndarray) -> float:
@@ -25,12 +26,12 @@ def _top1(model: Any, images: list[Any], labels: np.ndarray) -> float:
 def measure(cifar10: str, tiny_imagenet: str) -> list[dict[str, Any]]:
     rows, backbone_input = [], torch.randn(BACKBONE_BATCH)
     resnet = timm.create_model("resnet50").eval().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    for name, source in (("foldnet2_h64_n16.cifar10", cifar10), ("foldnet3_h128_n16.tin", tiny_imagenet)):
+    for name, source in zip(PATCH_SIZES, (cifar10, tiny_imagenet), strict=True):
         dataset = open_dataset(source)
         split = dataset.splits[str(dataset.scored_on)]
         chosen = np.random.default_rng(0).permutation(len(split.labels))[:IMAGES]
         images = [split.image(int(row)).convert("RGB") for row in chosen]
-        for patch_size in PATCH_SIZES:
+        for patch_size in PATCH_SIZES[name]:
             model: Any = optimize(timm.create_model(name, pretrained=True, patch_size=patch_size).eval())
             top1 = _top1(model, images, split.labels[chosen])
             with threads(1):

@@ -19,10 +19,6 @@ FOLDNET = "--model foldnet3_h128_n16 --pretrained"
 STARTS = {
     "`foldnet3_h128_n16`": FOLDNET,
     "`foldnet3_h128_n16`, `--head-only`": f"{FOLDNET} --head-only",
-    "`foldnet3_h128_n16`, 32 pixels, no probe, crops or layer decay": (
-        f"{FOLDNET} --img-size 32 --crop-mode center --crop-scale 1 --flip alternate --no-fit-head "
-        "--lr 0.002 --layer-decay 1"
-    ),
     "`foldnet3_h640_n60`, `--head-only`": "--model foldnet3_h640_n60 --pretrained --head-only",
     "`resnet18`, `--head-only`": "--model resnet18.a1_in1k --pretrained --head-only",
 }

@@ -47,8 +47,8 @@ def jitter(pixels: Tensor, factors: Tensor) -> Tensor:
     return values.mean(3, keepdim=True).lerp(values, saturation).round_().clamp_(0, 255).to(pixels.dtype)
 
 
-def resize(images: Tensor, size: tuple[int, int]) -> Tensor:
-    return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear", antialias=True)
+def resize(images: Tensor, size: tuple[int, int], mode: str = "bilinear") -> Tensor:
+    return images if images.shape[2:] == size else F.interpolate(images, size, mode=mode, antialias=True)
 
 
 def resized_crop(images: Tensor, uniform: Tensor, smallest: float, size: tuple[int, int]) -> Tensor:

@@ -27,10 +27,14 @@ class Calibration:
 
 
 def recompute_batch_norm(model: nn.Module, loader: Loader, size: tuple[int, int], runtime: Runtime) -> None:
-    """Mixed images vary less than real ones, so the statistics that training leaves do not fit real ones."""
+    """Mixed or cropped images vary less than plain ones, so the statistics that training leaves do not fit those.
+
+    Variances that are too small make an outlier grow with every layer. A picture that is held at a larger size, for
+    crops, is reduced with the bicubic filter, since a bilinear one would blur it more than prediction does.
+    """
     rows = np.random.default_rng(0).permutation(loader.subset.rows)[:STATISTICS_IMAGES]
     requests = [(part, None) for part in np.array_split(rows, math.ceil(len(rows) / STATISTICS_BATCH))]
-    batches = (resize(loader.preprocessing.normalise(pixels), size) for pixels in loader.fetch(requests))
+    batches = (resize(loader.preprocessing.normalise(pixels), size, "bicubic") for pixels in loader.fetch(requests))
     runtime.seed(0)  # for dropout, which stays on, as it was when the weights met these statistics
     with runtime.autocast():
         update_bn(batches, model)

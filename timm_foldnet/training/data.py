@@ -14,6 +14,7 @@ from timm_foldnet.runtime.context import Runtime
 from timm_foldnet.training.recipes import Recipe
 
 CROP_MARGIN = 1.5  # random crops are cut from a picture this many times the input's side
+SIZE_SAMPLE = 16  # images
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Subsets:
         return cls(train, held if stops_early else scored, scored, tuning)
 
 
+def _have_the_size(images: Subset, preprocessing: Preprocessing) -> bool:
+    """Whether a sample of the images is stored at exactly the model's input size."""
+    _, height, width = preprocessing.input_size
+    rows = images.rows[:: len(images) // SIZE_SAMPLE + 1]
+    return all(images.split.image(int(row), (width + 1, height + 1)).size == (width, height) for row in rows)
+
+
 class TrainingData:
     """Each loader decodes its images when it is first used."""
 
@@ -46,14 +54,14 @@ class TrainingData:
         stream: bool | None,
     ) -> None:
         self.dataset, self.record, self.subsets, self.preprocessing = dataset, record, subsets, preprocessing
-        self.crops = recipe.crop_scale < 1
+        self._enlarges = recipe.crop_scale < 1 and not _have_the_size(subsets.train, preprocessing)
         self._runtime, self._stream = runtime, stream
         self._loaders: dict[Subset, Loader] = {}
 
     @cached_property
     def train(self) -> Loader:
-        """For random crops, it holds each whole picture at a larger size than the model's input."""
-        if not self.crops:
+        """For random crops, it holds each whole picture at a larger size than the model's input, unless that is its own."""
+        if not self._enlarges:
             return self._open(self.subsets.train, self.preprocessing)
         channels, height, width = self.preprocessing.input_size
         larger = channels, round(CROP_MARGIN * height), round(CROP_MARGIN * width)
@@ -64,7 +72,7 @@ class TrainingData:
         if subset not in self._loaders:
             if subset.split is not self.subsets.train.split:
                 self._loaders[subset] = self._open(subset, self.preprocessing)
-            elif self.crops:
+            elif self._enlarges:
                 self._loaders[subset] = self._open(subset.detached(), self.preprocessing)
             else:
                 self._loaders[subset] = self.train.over(subset)

@@ -15,7 +15,8 @@ def finish(
     model: TimmModel, probe: TimmModel | None, recipe: Recipe, data: TrainingData, runtime: Runtime
 ) -> tuple[TimmModel, Calibration | None]:
     """Recompute BatchNorm statistics, go back to the linear `probe` if that is better, and calibrate."""
-    if recipe.precise_bn and (recipe.mixup or recipe.cutmix) and not recipe.head_only:
+    altered = recipe.mixup or recipe.cutmix or recipe.crop_scale < 1
+    if recipe.precise_bn and altered and not recipe.head_only:
         recompute_batch_norm(model, data.train, data.preprocessing.input_size[1:], runtime)
         broadcast(list(model.buffers()))
     tuning = data.subsets.tuning

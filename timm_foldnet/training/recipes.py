@@ -55,7 +55,7 @@ class Recipe(Options):
     head_only: bool = option(SWITCH, "fit the classifier alone, and leave the rest of a trained model as it is")
     model_ema: bool = _setting(SWITCH, "evaluate and save a moving average of the weights")
     model_ema_decay: float = _setting(number(0, 1), "that average's decay, reached after a warm-up")
-    precise_bn: bool = _setting(SWITCH, "after Mixup or CutMix, recompute BatchNorm statistics on plain images")
+    precise_bn: bool = _setting(SWITCH, "after Mixup, CutMix or crops, recompute BatchNorm statistics on plain images")
     calibrate: bool = _setting(SWITCH, "fit a temperature on held-out images, and fold it into the head")
 
 
@@ -81,7 +81,7 @@ PAPER = Recipe(
 )
 PAPER_ABOVE_32_PIXELS = {"epochs": 50, "batch_size": 128}  # its setting for Tiny ImageNet
 FINETUNE = Recipe(
-    epochs=20, epoch_repeats=1, batch_size=32, grad_accum_steps=1,
+    epochs=7, epoch_repeats=1, batch_size=32, grad_accum_steps=1,
     opt="adamw", lr=3e-3, muon_lr=0.03, momentum=0.95, weight_decay=0.05, decay_all=False, layer_decay=0.85,
     clip_grad=0,
     sched="cosine", cycle_epochs=8, patience=0, warmup_epochs=1, warmup_lr=0,

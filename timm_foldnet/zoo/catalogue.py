@@ -75,22 +75,42 @@ CONTINUING = {"muon_lr": 0.005, "lr": 0.002}
 _AUGMENTED = {"flip": "alternate", "rand_augment": True, "shift": 0.125, "start_scale": 0.75, "full_size_at": 0.5}
 # Large models on long schedules would learn their training images by heart.
 _MIXED = _AUGMENTED | {"mixup": 0.4, "cutmix": 1.0, "warmup_epochs": 1.0, "lr": 0.005, "muon_lr": 0.015}
+# A model that has learnt on crops sees objects at their usual size when it gets whole images an eighth larger.
+_CROPPED = _MIXED | {"crop_scale": 0.4, "shift": 0.0, "start_scale": 0.5, "full_size_at": 1.0}
 QUEUES = {
     "zoo": (
         _paper_run(2),
         _paper_run(1),
-        Entry("foldnet2_h256_n48.cifar10", "cifar10", _AUGMENTED | {"epochs": 30}, "foldnet2_h64_n48.paper_cifar10"),
+        Entry(
+            "foldnet2_h256_n48.cifar10",
+            "cifar10",
+            _MIXED | {"epochs": 80, "batch_size": 512},
+            "foldnet2_h64_n48.paper_cifar10",
+            continuing={"muon_lr": 0.015, "lr": 0.005},
+        ),
         Entry(
             "foldnet3_h128_n16.tin",
             "tiny-imagenet",
             _AUGMENTED | {"epochs": 16, "img_size": 64, "start_scale": 0.625, "full_size_at": 0.7},
             continuing={"muon_lr": 0.015, "lr": 0.005},  # weights from 32 pixels have much to learn at 64
         ),
-        Entry("foldnet2_h64_n48.cifar10", "cifar10", _AUGMENTED | {"epochs": 40}, "foldnet2_h64_n48.paper_cifar10"),
+        Entry(
+            "foldnet2_h64_n48.cifar10",
+            "cifar10",
+            _AUGMENTED | {"epochs": 70},
+            "foldnet2_h64_n48.paper_cifar10",
+            continuing={"muon_lr": 0.015, "lr": 0.005},
+        ),
         Entry("foldnet2_h64_n16.cifar10", "cifar10", _AUGMENTED | {"epochs": 80}),
         _paper_run(3),
         _paper_run(4),
-        Entry("foldnet3_h640_n60.tin", "tiny-imagenet", _MIXED | {"budget": "1h"}, needs_gpu=True),
+        Entry(
+            "foldnet3_h640_n60.tin",
+            "tiny-imagenet",
+            _CROPPED | {"budget": "1h"},
+            needs_gpu=True,
+            continuing={"muon_lr": 0.012, "lr": 0.004, "warmup_epochs": 0.3},
+        ),
         Entry("foldnet3_h256_n32.tin", "tiny-imagenet", _MIXED | {"budget": "20m", "batch_size": 256}, needs_gpu=True),
     ),
     **{name: _paper_entries(experiment) for name, experiment in paper.EXPERIMENTS.items()},
