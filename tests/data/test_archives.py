@@ -1,6 +1,8 @@
 import os
+import random
 import shutil
 import zipfile
+from pathlib import Path
 
 import pytest
 from data.made_files import found, lay_out, png, put, summary
@@ -18,13 +20,26 @@ def zipped(path, members, **options):
     return path
 
 
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar", "zstdtar"])
 def test_an_archive_reads_as_its_folder_and_is_unpacked_once(tmp_path, kind):
     lay_out(tmp_path / "in", "pets/cat/1.png pets/dog/1.png __MACOSX/pets/cat/._1.png pets/cat/._1.png")
     archive = shutil.make_archive(tmp_path / "photos", kind, tmp_path / "in")
     first, again = open_dataset(archive), open_dataset(archive)
     assert summary(first) == PETS and first.splits["train"].name(1) == f"{archive}/pets/dog/1.png"
     assert first.splits["train"].fingerprint == again.splits["train"].fingerprint
+
+
+@pytest.mark.parametrize("kind", ["tar", "gztar", "bztar", "xztar", "zstdtar"])
+@pytest.mark.parametrize("filler", [b"", b"\xff", b"\0"], ids=["cut short", "overwritten", "blanked"])
+def test_a_damaged_tar_is_refused_whatever_its_compression(tmp_path, kind, filler):
+    for number in range(30):  # several compressed blocks, so that the first of them is whole
+        put(tmp_path / f"in/cat/{number}.png", random.Random(number).randbytes(40_000).hex())
+    archive = Path(shutil.make_archive(tmp_path / "photos", kind, tmp_path / "in"))
+    whole = archive.read_bytes()
+    middle = len(whole) // 2
+    archive.write_bytes(whole[:middle] + (filler * (middle // 2) + whole[-middle // 2 :] if filler else b""))
+    with pytest.raises(FoldNetError, match="not a whole zip or tar"):
+        found(archive)
 
 
 def test_a_changed_archive_is_read_afresh_and_a_damaged_image_is_named_inside_it(tmp_path):

@@ -1,7 +1,6 @@
 """Zip and tar files, which are unpacked once into the cache and then read as folders."""
 
 import atexit
-import gzip
 import lzma
 import os
 import shutil
@@ -26,12 +25,11 @@ from timm_foldnet.data.text import EAST_ASIAN, detect_encoding
 from timm_foldnet.errors import FoldNetError, brief
 from timm_foldnet.progress import say, tracked
 
-SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst")
 # An archive may unpack to this many times its size, or to this many bytes if that is more.
 MAX_RATIO, ALWAYS_ALLOWED_BYTES = 100, 10**9
 BLOCK_BYTES = 4096  # what even the smallest file takes on a disk
 _UTF8_FLAG = 0x800
-_DAMAGED = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, UnicodeError)
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,20 @@ class _Member:
     open: Callable[[], IO[bytes] | None]
 
 
+def _damage_errors() -> tuple[type[Exception], ...]:
+    from compression.zstd import ZstdError  # not at the top: see "Python and libraries" in docs/code.md
+
+    decompressing = zlib.error, lzma.LZMAError, ZstdError, OSError  # gzip and bzip2 raise OSError, with no errno
+    return zipfile.BadZipFile, tarfile.TarError, *decompressing, EOFError, UnicodeError
+
+
 def is_archive(path: Path) -> bool:
     """By its name or, as a download may have none that tells, by its content."""
     if path.name.lower().endswith(SUFFIXES):
         return True
     try:
         return zipfile.is_zipfile(path) or tarfile.is_tarfile(path)
-    except _DAMAGED:
+    except _damage_errors():
         return True
 
 
@@ -196,10 +201,24 @@ def _members(path: Path) -> Iterator[Iterator[_Member]]:
         else:
             with zipfile.ZipFile(path) as archive:
                 yield _zip_members(archive, path)
-    except _DAMAGED as error:
+    except _damage_errors() as error:
+        if isinstance(error, OSError) and error.errno:  # the disk's fault, not the archive's
+            raise
         raise FoldNetError(f"{path} is not a whole zip or tar file ({brief(error)}). Download it again") from error
     except NotImplementedError as error:  # such as Deflate64, which Windows uses above 2 GB
         raise FoldNetError(f"cannot unpack {path}: {brief(error)}. Unpack it yourself, and give the folder") from error
+
+
+def _check_end(tar: tarfile.TarFile) -> None:
+    """`tarfile` takes a damaged header for the end, and stops before the checksum. A whole file ends in zeros."""
+    tar.fileobj.seek(tar.offset)
+    zeros = 0
+    while rest := tar.fileobj.read(2**20):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("it is damaged part of the way through")
+        zeros += len(rest)
+    if not zeros:
+        raise tarfile.ReadError("it is cut short")
 
 
 def _tar_members(tar: tarfile.TarFile, path: Path) -> Iterator[_Member]:
@@ -212,6 +231,7 @@ def _tar_members(tar: tarfile.TarFile, path: Path) -> Iterator[_Member]:
             yield _Member(member.name, member.size, partial(tar.extractfile, member))
         elif member.islnk() or member.issym():
             links.append(member)
+    _check_end(tar)
     for link in links:
         target = os.path.normpath(Path(link.name).parent / link.linkname if link.issym() else link.linkname)
         if target in sizes:
