@@ -28,13 +28,13 @@ def main() -> int:
         for name, summary in COMMANDS.items():
             commands.add_parser(name, help=summary)
         parser.parse_args(sys.argv[1:] or ["--help"])  # prints and exits
-    # PyTorch's imports make many objects and no garbage. Scanning them, now and again at exit, takes about a second.
+    # PyTorch's imports make many objects and no garbage. Scanning them again and again takes about a second.
     gc.disable()
     from timm_foldnet import cli
 
     gc.freeze()
     gc.enable()
-    atexit.register(gc.freeze)
+    atexit.register(gc.unfreeze)  # Triton prints a page about leaks if its objects are not collected at exit
 
     return cli.main(sys.argv[1:])
 

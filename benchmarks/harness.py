@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -24,7 +24,6 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 MODEL = "foldnet2_h64_n16"  # for whole commands
 SETTLE_SECONDS = 0.05  # for the threads of the contender before to stop spinning
-T = TypeVar("T")
 Work = Callable[[], Any]
 
 
@@ -47,7 +46,7 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+def in_new_process[T](function: Callable[..., T], *arguments: Any) -> T:
     # A child of the fork server starts small. On Linux a spawned one would inherit this process's peak memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         return pool.submit(function, *arguments).result()

@@ -20,7 +20,6 @@ ROOT = Path(__file__).resolve().parents[1]
 TINY = ("--model", "foldnet2_h16_n2", "--batch-size", "12", "--amp-dtype", "float32", "--threads", "1")
 CLASSES = {"zero": 0, "one": 1, "two": 2}
 wirings = st.integers(1, 9).flatmap(lambda n: st.tuples(*(st.integers(0, i) for i in range(n)))).map(list)
-needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 def shared(name):

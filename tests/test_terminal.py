@@ -1,4 +1,5 @@
 import re
+import subprocess
 import sys
 
 import pytest
@@ -43,3 +44,8 @@ def test_a_command_fits_the_terminal_and_gives_a_pipe_whole_rows(command, cli, m
     shown = cli(*command)[1]
     assert max(map(len, shown.splitlines())) <= 60 < max(map(len, piped.splitlines()))
     assert set(NUMBER.findall(shown)) == set(NUMBER.findall(piped))
+
+
+def test_a_command_that_succeeds_prints_no_error_as_it_exits():
+    done = subprocess.run([sys.executable, ROOT / "foldnet_launcher.py", "list"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "") and "foldnet3_h128_n16" in done.stdout

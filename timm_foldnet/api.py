@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast, overload
 
 from timm_foldnet.errors import FoldNetError, Interrupted
 from timm_foldnet.inference import evaluation, formats, prediction
@@ -21,12 +21,8 @@ from timm_foldnet.training.options import TrainOptions
 from timm_foldnet.training.range_test import Sweep
 from timm_foldnet.training.result import Result
 
-P = ParamSpec("P")
-R = TypeVar("R")
-T = TypeVar("T", bound=Options)
 
-
-def _takes(kind: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:
+def _takes[**P, T: Options, R](kind: Callable[P, T]) -> Callable[[Callable[[T], R]], Callable[P, R]]:
     """Turn a function of an Options object into one with that object's fields as its typed, documented arguments."""
     options_class = cast(type[Options], kind)
 
@@ -108,7 +104,7 @@ def export(options: exporting.ExportOptions) -> dict[Path, float]:
 
 if TYPE_CHECKING:
 
-    class _Train(Protocol[P]):
+    class _Train[**P](Protocol):
         @overload
         def __call__(  # type: ignore[overload-overlap]
             self, *args: Any, lr_range_test: Literal[True] | str | Path, **kwargs: Any
@@ -116,7 +112,7 @@ if TYPE_CHECKING:
         @overload
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Result: ...
 
-    def _or_sweep(function: Callable[P, Result]) -> _Train[P]: ...
+    def _or_sweep[**P](function: Callable[P, Result]) -> _Train[P]: ...
 
     train = _or_sweep(_train)
 else:

@@ -5,9 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TextIO, TypeVar
+from typing import TextIO
 
-T = TypeVar("T")
 _SILENCED = ContextVar("silenced", default=False)
 # Control characters, line separators, marks that reverse the direction of text, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -52,7 +51,7 @@ def say(message: str) -> None:
     print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
-def tracked(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
+def tracked[T](items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     """`items`, with a progress bar if a terminal is watching."""
     if is_silenced() or not sys.stderr.isatty():
         return items

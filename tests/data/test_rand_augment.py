@@ -1,11 +1,9 @@
 from collections import Counter
 
 import numpy as np
-import PIL
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from packaging.version import Version
 from PIL import Image
 from sklearn.datasets import load_sample_image
 from torchvision.transforms import InterpolationMode, RandAugment
@@ -39,8 +37,7 @@ def test_two_operations_give_torchvisions_pixels(first, second, negated, height,
     for turn, operation in enumerate((first, second)):
         expected = np.atleast_3d(torchvisions(image, NAMES[operation], negated[turn]))
         (found,) = rand_augment.apply_operations(pixels, operations[:, : turn + 1], signs[:, : turn + 1])
-        allowed = 1 if NAMES[operation] == "AutoContrast" and Version(PIL.__version__) < Version("13.1") else 0
-        np.testing.assert_allclose(found, expected, rtol=0, atol=allowed)
+        np.testing.assert_array_equal(found, expected)
         image = Image.fromarray(found.squeeze())
 
 

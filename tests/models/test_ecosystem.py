@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import timm
 import torch
-from support import ROOT, needs_torchscript
+from support import ROOT
 from timm.models import resolve_model_input_args
 from timm.models._hub import save_for_hf
 
@@ -127,12 +127,6 @@ def test_a_pretrained_transformers_backbone_keeps_its_batchnorm_statistics():
     backbone, images = TimmBackbone.from_pretrained(SHIPPED.name).eval(), torch.randn(1, 3, 8, 8)
     expected = timm.create_model(SHIPPED.name, pretrained=True).eval().forward_features(images)
     torch.testing.assert_close(backbone(images).feature_maps[-1], expected)
-
-
-@needs_torchscript
-def test_the_feature_extractor_scripts():
-    model, images = timm.create_model("foldnet3_h8_n6", features_only=True).eval(), torch.randn(1, 3, 8, 8)
-    torch.testing.assert_close(torch.jit.script(model)(images), model(images))
 
 
 def test_a_checkout_with_windows_line_endings_keeps_the_hashes(tmp_path):

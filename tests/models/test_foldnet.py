@@ -5,7 +5,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import needs_torchscript, python, unsettle
+from support import python, unsettle
 from timm.optim import create_optimizer_v2
 from torch.testing import assert_close
 from torchvision.models.feature_extraction import create_feature_extractor
@@ -95,13 +95,11 @@ def test_features_only_gives_four_levels(kind):
 @pytest.mark.parametrize(
     "convert",
     [
-        pytest.param(lambda model, x: torch.jit.script(model), marks=needs_torchscript),
-        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_torchscript),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.compile(model, fullgraph=True, backend="aot_eager"),
         lambda model, x: torch.export.export(model, (x,)).module(),
     ],
-    ids=["script", "trace", "fx", "compile", "export"],
+    ids=["fx", "compile", "export"],
 )
 def test_graph_tools_give_the_same_logits(convert, optimized):
     model, images = small(), torch.randn(2, 3, 12, 12)

@@ -8,7 +8,7 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
-from support import ROOT, distance, needs_torchscript, python
+from support import ROOT, distance, python
 from timm.layers import LayerNorm2d
 from timm.models.convnext import ConvNeXtBlock
 from torch import nn
@@ -83,12 +83,6 @@ def test_a_block_with_dropout_trains_reversibly(monkeypatch):
     monkeypatch.setattr(reversible, "checkpointed", None)  # ordinary checkpointing would now fail
     assert distance(gradient(lean), gradient(plain)) < 0.01
     torch.testing.assert_close(dict(lean.named_buffers()), dict(plain.named_buffers()), atol=1e-3, rtol=1e-3)
-
-
-@needs_torchscript
-def test_a_block_scripts():
-    model, images = small(block=Noisy), torch.randn(2, 3, 8, 8)
-    torch.testing.assert_close(torch.jit.script(model)(images), model(images))
 
 
 def test_a_block_traces_and_follows_device_and_dtype():

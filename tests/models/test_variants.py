@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 from hypothesis import given
-from support import TINY, distance, metrics, needs_torchscript, wirings
+from support import TINY, distance, metrics, wirings
 from timm.models._hub import save_for_hf
 
 from timm_foldnet import FoldNet, FoldNetError, grow, incoherence, optimize
@@ -54,13 +54,6 @@ def test_other_blocks_run_backwards_and_keep_to_their_size(block):
     assert distance(gradient(lean, images), gradient(model, images)) < 0.01
     with pytest.raises(AssertionError, match="img_size"):
         model(images.transpose(2, 3))
-
-
-@needs_torchscript
-@pytest.mark.parametrize("block", ["attention", "mlp"])
-def test_other_blocks_script(block):
-    model, images = FoldNet(3, 40, 6, num_classes=3, block=block, img_size=(8, 12)).eval(), torch.randn(4, 3, 8, 12)
-    torch.testing.assert_close(torch.jit.script(model)(images), model(images))
 
 
 @pytest.mark.parametrize("kwargs", VARIANTS, ids=str)

@@ -3,14 +3,13 @@
 import argparse
 from collections.abc import Callable, Collection
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 from timm.utils import ParseKwargs
 
 from timm_foldnet import options
 from timm_foldnet.options import KEYWORDS, SWITCH, Kind, Options, flag
 
-T = TypeVar("T", bound=Options)
 _GROUPS = {
     "model": None,
     "data": None,
@@ -50,7 +49,7 @@ def _parsing(kind: Kind) -> dict[str, Any]:
     return {"metavar": kind.metavar, "nargs": kind.nargs, **special}
 
 
-def options_from(args: argparse.Namespace, kind: type[T]) -> T:
+def options_from[T: Options](args: argparse.Namespace, kind: type[T]) -> T:
     return kind(**{field.name: getattr(args, field.name, None) for field in fields(kind)})
 
 

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 import torch
@@ -24,9 +24,7 @@ from timm_foldnet.options import DataOptions
 if TYPE_CHECKING:
     import datasets
 
-Data: TypeAlias = (
-    "str | Path | datasets.Dataset | torch.utils.data.Dataset[Any] | Sequence[Any] | Mapping[str, Any] | Dataset"
-)
+type Data = str | Path | datasets.Dataset | torch.utils.data.Dataset[Any] | Sequence[Any] | Mapping[str, Any] | Dataset
 
 
 @runtime_checkable

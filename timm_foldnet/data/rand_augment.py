@@ -137,7 +137,7 @@ def _spread_histogram(image: np.ndarray, channel: int, equalize: bool, curve: np
             curve[value] = min(255, below // step)
             below += counts[value]
     elif not equalize and high > low:
-        for value in range(low, high + 1):  # as in Pillow 13.1; earlier ones used floats, and could be one lower
+        for value in range(low, high + 1):  # in whole numbers, as Pillow does
             curve[value] = (value - low) * 255 // (high - low)
 
 

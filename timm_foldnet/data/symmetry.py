@@ -29,7 +29,7 @@ def can_mirror(loader: Loader, names: Sequence[str] = ()) -> bool:
     labels = loader.subset.labels
     classes, counts = np.unique(labels, return_counts=True)
     each = min(MOST, MOST_IN_ALL // len(classes))
-    if min(each, counts.min()) >= FEWEST and not any(map(SIDES.search, names)):
+    if min(each, int(counts.min())) >= FEWEST and not any(map(SIDES.search, names)):
         order = np.random.default_rng(0).permutation(len(labels))
         chosen = np.concatenate([order[labels[order] == label][:each] for label in classes])
         parts = np.array_split(loader.subset.rows[chosen], len(chosen) // 64 + 1)

@@ -1,7 +1,6 @@
 """A FoldNet without BatchNorms, for runtimes that do not fuse one that comes after an activation."""
 
 import copy
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +10,9 @@ from timm_foldnet.fast.recognition import layer_stages, stem_stage
 from timm_foldnet.models.layers import Layer, Stem
 from timm_foldnet.models.provenance import foldnets_in
 
-M = TypeVar("M", bound=nn.Module)
-
 
 @torch.no_grad()
-def fuse_batchnorms(model: M) -> M:
+def fuse_batchnorms[M: nn.Module](model: M) -> M:
     """An eval-mode copy of `model` on the CPU that computes the same, for export. What is not recognised stays.
 
     A layer's first BatchNorm goes into the pointwise weights. Its second, and the stem's, scale one term of a sum

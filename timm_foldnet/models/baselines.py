@@ -133,9 +133,6 @@ class BaseNetwork(WithIntermediates):
     def forward_features(self, x: Tensor) -> Tensor:
         return self.blocks(self.stem(x))
 
-    def part_count(self) -> int:
-        return len(self.feature_info)
-
     def run_parts(self, x: Tensor, take: list[int], count: int) -> tuple[Tensor, list[Tensor]]:
         taken = []
         for index, part in enumerate([*self.stem, *self.blocks][:count]):

@@ -1,6 +1,7 @@
 """timm's interface to a model's intermediate outputs, and what `features_only=True` returns."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,9 +11,7 @@ from timm_foldnet.private import FeatureGetterNet, feature_take_indices
 class WithIntermediates(nn.Module):
     """A model that runs its parts one after another."""
 
-    def part_count(self) -> int:
-        """The length of `feature_info`, which TorchScript cannot read."""
-        raise NotImplementedError
+    feature_info: list[dict[str, Any]]  # an entry for each part
 
     def run_parts(self, x: Tensor, take: list[int], count: int) -> tuple[Tensor, list[Tensor]]:
         """Run the first `count` parts. Returns the last output, and those of the parts in `take`."""
@@ -30,8 +29,8 @@ class WithIntermediates(nn.Module):
         """The outputs of the chosen parts: the last `indices` if an int, all if None. No final norm applies."""
         if output_fmt != "NCHW":
             raise ValueError("output_fmt must be NCHW")
-        take, last = feature_take_indices(self.part_count(), indices)
-        x, intermediates = self.run_parts(x, take, last + 1 if stop_early else self.part_count())
+        take, last = feature_take_indices(len(self.feature_info), indices)
+        x, intermediates = self.run_parts(x, take, last + 1 if stop_early else len(self.feature_info))
         if intermediates_only:
             return intermediates
         return x, intermediates
@@ -39,8 +38,6 @@ class WithIntermediates(nn.Module):
 
 class FoldNetFeatures(FeatureGetterNet):
     """timm's wrapper, with the `return_layers` that transformers' `TimmBackbone` sets to get every hidden state."""
-
-    __jit_unused_properties__ = ["return_layers"]  # noqa: RUF012 (TorchScript wants a list)
 
     @property
     def return_layers(self) -> Mapping[str, str]:

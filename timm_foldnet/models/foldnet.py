@@ -133,41 +133,33 @@ class FoldNet(WithIntermediates):
 
     def run_layers(self, x: Tensor, take: list[int], depth: int, checkpointing: bool) -> tuple[Tensor, list[Tensor]]:
         """The stem and the first `depth` layers. Returns the last output, and those of the layers in `take`."""
-        if not torch.jit.is_scripting() and checkpointing:  # TorchScript skips the branches of this form
+        layers = list(self.blocks)[:depth]
+        if checkpointing:
             x = checkpointed(self.stem, x)
-            step = checkpointing_step(list(self.blocks)[:depth], self.skips[:depth], self.training, x)
+            step = checkpointing_step(layers, self.skips[:depth], self.training, x)
         else:
             x = self.stem(x)
         streams = [x] * self.stream_count  # each (N, dim, H / patch_size, W / patch_size)
         taken = []
-        for i, layer in enumerate(self.blocks):
-            if i < depth:  # TorchScript cannot break out of a loop over modules
-                if not torch.jit.is_scripting() and checkpointing:
-                    x = step(layer, x, streams[layer.source])
-                else:
-                    x = layer(x, streams[layer.source])
-                streams[layer.stream] = x
-                if i in take:
-                    taken.append(x)
+        for i, layer in enumerate(layers):
+            skip = streams[layer.source]
+            x = step(layer, x, skip) if checkpointing else layer(x, skip)
+            streams[layer.stream] = x
+            if i in take:
+                taken.append(x)
         return x, taken
-
-    def part_count(self) -> int:
-        return len(self.blocks)
 
     def run_parts(self, x: Tensor, take: list[int], count: int) -> tuple[Tensor, list[Tensor]]:
         """`run_layers`, or the fast path in its place."""
-        checkpointing = False
-        if not torch.jit.is_scripting():  # TorchScript skips this branch, which it could not compile
-            checkpointing = self.grad_checkpointing and torch.is_grad_enabled() and not is_transforming()
-            if self.fast_path is not None and is_eager(x):
-                found = self.fast_path(self, x, take, count, checkpointing)
-                if found is not None:
-                    return found
+        checkpointing = self.grad_checkpointing and torch.is_grad_enabled() and not is_transforming()
+        if self.fast_path is not None and is_eager(x):
+            found = self.fast_path(self, x, take, count, checkpointing)
+            if found is not None:
+                return found
         return self.run_layers(x, take, count, checkpointing)
 
     def forward_features(self, x: Tensor) -> Tensor:
-        take: list[int] = []
-        return self.run_parts(x, take, len(self.blocks))[0]
+        return self.run_parts(x, [], len(self.blocks))[0]
 
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         x = self.head_drop(self.global_pool(x))
@@ -200,15 +192,12 @@ class FoldNet(WithIntermediates):
         self.head.train(self.training)
         refresh_cfg(self, new_head=True)
 
-    @torch.jit.ignore
     def get_classifier(self) -> nn.Module:
         return self.head
 
-    @torch.jit.ignore
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
         return {"stem": r"^stem", "blocks": r"^blocks\.(\d+)"}
 
-    @torch.jit.ignore
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Recompute activations in the backward pass. For fold >= 2, training memory then does not grow with depth."""
         self.grad_checkpointing = enable

@@ -14,7 +14,6 @@ import inspect
 import re
 from contextlib import suppress
 from functools import cache, partial
-from typing import TypeVar
 
 import timm.layers
 from torch import nn
@@ -24,7 +23,6 @@ from timm_foldnet.errors import FoldNetError
 from timm_foldnet.models.layers import CustomLayer, Layer, Maker, ResidualBlock, TokenLayer
 
 Part = str | Maker
-M = TypeVar("M", bound=Maker)
 
 DEFAULTS = {"block": "conv", "act_layer": "gelu", "norm_layer": "batchnorm"}
 BUILT_IN_BLOCKS = ("conv", "attention", "mlp")
@@ -38,7 +36,7 @@ class BadPart(FoldNetError, ValueError):
     """A block, activation or norm that cannot be used."""
 
 
-def register_block(block: M, name: str | None = None) -> M:
+def register_block[M: Maker](block: M, name: str | None = None) -> M:
     """Make a block known by name, for loading saved models. It also works as a decorator.
 
     Args:

@@ -40,7 +40,7 @@ def is_transforming() -> bool:
 
 def is_eager(x: object) -> bool:
     """Whether `x` is an ordinary tensor, and no tool records, transforms or watches the operations on it."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or torch.jit.is_tracing() or is_transforming():
+    if torch.compiler.is_compiling() or type(x) is not Tensor or is_transforming():
         return False
     if torch._C._len_torch_function_stack():
         modes = torch.overrides._get_current_function_mode_stack()

@@ -60,7 +60,7 @@ class TrainingData:
 
     @cached_property
     def train(self) -> Loader:
-        """For random crops, it holds each whole picture at a larger size than the model's input, unless that is its own."""
+        """For random crops, it holds each whole picture at a larger size than the model's input, if it has more."""
         if not self._enlarges:
             return self._open(self.subsets.train, self.preprocessing)
         channels, height, width = self.preprocessing.input_size

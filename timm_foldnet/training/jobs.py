@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import psutil
 import torch
@@ -32,7 +32,6 @@ from timm_foldnet.runtime.stopping import catching_signals
 from timm_foldnet.training.options import TrainOptions
 
 BYTES_PER_PROCESS = 4 * 2**30
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class QueueOptions:
     deadline: float | None = None  # by time.time()
     amp_dtype: str | None = None
 
-    def own_share(self, jobs: Sequence[T]) -> Sequence[T]:
+    def own_share[T](self, jobs: Sequence[T]) -> Sequence[T]:
         return jobs[self.shard[0] :: self.shard[1]]
 
     def fitted(self, jobs: int) -> "QueueOptions":

@@ -6,17 +6,15 @@ long as the kernels do. So each model keeps the memory of its latest kind of pas
 
 import math
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from timm_foldnet.fast.cpu.plan import Shapes
 
 CACHE_LINE = 64
-T = TypeVar("T")
 
 
-class Pool(Generic[T]):
+class Pool[T]:
     """Things that are not in use, all for one key. Threads may share it: a list pops and appends atomically."""
 
     def __init__(self) -> None:
