@@ -7,7 +7,7 @@ from sklearn.linear_model import LogisticRegression
 from support import TINY
 
 from timm_foldnet import train
-from timm_foldnet.data import images
+from timm_foldnet.data import augment, images
 from timm_foldnet.training import linear_probe
 
 TUNE = {"model": "foldnet2_h64_n16", "pretrained": True, "img_size": 16, "threads": 1}
@@ -54,7 +54,20 @@ def test_each_photo_is_decoded_once_apart_from_a_sample_for_their_size(tmp_path,
     opened, open_image = [], images.Image.open
     monkeypatch.setattr(images.Image, "open", lambda *args, **kwargs: opened.append(1) or open_image(*args, **kwargs))
     run = train(**TUNE, data=tmp_path / "photos", epochs=2, output=tmp_path / "run")
-    assert run.settings.recipe.crop_scale < 1 and len(opened) == 60 + 16
+    assert run.settings.recipe.crop_scale < 1 and len(opened) == 60 + 16 + 1
+
+
+@pytest.mark.parametrize(("stored", "cut_from"), [(16, 16), (40, 24)])
+def test_crops_come_from_a_larger_picture_unless_the_images_have_the_inputs_size(
+    tmp_path, monkeypatch, stored, cut_from
+):
+    random = np.random.default_rng(0)
+    pictures = [Image.fromarray(random.integers(256, size=(stored, stored, 3), dtype=np.uint8)) for _ in range(40)]
+    sides, crop = set(), augment.resized_crop
+    monkeypatch.setattr(augment, "resized_crop", lambda x, *rest: sides.add(x.shape[-1]) or crop(x, *rest))
+    data = [(picture, index % 2) for index, picture in enumerate(pictures)]
+    train(**TUNE, data=data, epochs=1, crop_scale=0.5, output=tmp_path)
+    assert sides == {cut_from}
 
 
 def test_a_run_folder_fine_tunes_on_data_that_has_only_a_test_split(cli, tmp_path):
