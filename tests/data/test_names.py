@@ -31,7 +31,7 @@ def test_imagenet_matches_by_ids_and_by_the_hubs_words():
 def test_the_hubs_tiny_imagenet_matches_the_zoos_weights():
     ours = json.loads((ROOT / "hub/foldnet3_h128_n16.tin/config.json").read_text())["label_names"]
     info = ImageNetInfo()
-    id_of = dict(zip(info.label_descriptions(), info.label_names(), strict=True))
+    id_of = dict(zip(info.label_descriptions(), info.label_names(), strict=True)) | {"crane2": "n03126707"}
     original = [id_of[name] for name in ours]
     on_hub = sorted(HUB_SPELLINGS.get(name, name) for name in original)
     assert len(set(on_hub) - set(original)) == 18

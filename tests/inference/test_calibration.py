@@ -59,10 +59,10 @@ def test_images_too_few_to_calibrate_on_are_trained_on_and_the_run_says_so(cli, 
     assert code == 0 and "60 training and 21 test images" in err and "not calibrated" in err
 
 
-@pytest.mark.parametrize("altering", [{"mixup": 5.0}, {"crop_scale": 0.1}], ids=str)
-def test_after_mixup_or_crops_the_statistics_are_those_of_plain_images(tmp_path, altering):
+@pytest.mark.parametrize("altering", [{"mixup": 5.0}, {"crop_scale": 0.1}, {"epochs": 1}], ids=str)
+def test_after_mixup_crops_or_few_steps_the_statistics_are_those_of_plain_images(tmp_path, altering):
     def error(precise_bn):
-        settings = {"epochs": 3, "shift": 0, "calibrate": False, "amp_dtype": "float32", **altering}
+        settings = {"epochs": 10, "shift": 0, "calibrate": False, "amp_dtype": "float32", **altering}
         model = train("foldnet2_h16_n2", precise_bn=precise_bn, output=tmp_path / str(precise_bn), **settings).model
         pixels = torch.from_numpy(open_dataset("digits").splits["train"].pixels).expand(-1, -1, -1, 3)
         features = nn.functional.gelu(model.stem.conv(model_preprocessing(model).normalise(pixels)))

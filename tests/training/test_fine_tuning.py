@@ -44,6 +44,11 @@ def test_fine_tuning_that_goes_wrong_ends_at_the_linear_probe(digit_folder, tmp_
     assert ruined.history[-1]["eval_top1"] < 50 < probe.scores.top1 == ruined.scores.top1
 
 
+def test_the_first_step_keeps_what_the_probe_has_learnt_on_images_unlike_the_earlier_ones(digit_folder, tmp_path):
+    run = train(**TUNE | {"img_size": 32}, data=digit_folder, epochs=1, batch_size=60, shift=0, output=tmp_path)
+    assert run.steps == 1 and run.history[0]["train_top1"] > 95
+
+
 def test_each_photo_is_decoded_once_apart_from_a_sample_for_their_size(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     for index in range(60):

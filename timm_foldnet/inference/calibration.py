@@ -26,6 +26,10 @@ class Calibration:
     samples: int
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(getattr(module, "running_var", None) is not None for module in model.modules())
+
+
 def recompute_batch_norm(model: nn.Module, loader: Loader, size: tuple[int, int], runtime: Runtime) -> None:
     """Mixed or cropped images vary less than plain ones, so the statistics that training leaves do not fit those.
 

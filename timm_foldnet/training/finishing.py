@@ -9,6 +9,9 @@ from timm_foldnet.progress import say
 from timm_foldnet.runtime.context import Runtime
 from timm_foldnet.training.data import TrainingData
 from timm_foldnet.training.recipes import Recipe
+from timm_foldnet.training.schedule import total_steps
+
+STEPS_TO_SETTLE = 100  # BatchNorm's running statistics move a tenth of the way in a step, and so trail a short run
 
 
 def finish(
@@ -16,7 +19,8 @@ def finish(
 ) -> tuple[TimmModel, Calibration | None]:
     """Recompute BatchNorm statistics, go back to the linear `probe` if that is better, and calibrate."""
     altered = recipe.mixup or recipe.cutmix or recipe.crop_scale < 1
-    if recipe.precise_bn and altered and not recipe.head_only:
+    lagging = total_steps(recipe, len(data.subsets.train)) < STEPS_TO_SETTLE
+    if recipe.precise_bn and (altered or lagging) and not recipe.head_only:
         recompute_batch_norm(model, data.train, data.preprocessing.input_size[1:], runtime)
         broadcast(list(model.buffers()))
     tuning = data.subsets.tuning

@@ -55,7 +55,7 @@ class Recipe(Options):
     head_only: bool = option(SWITCH, "fit the classifier alone, and leave the rest of a trained model as it is")
     model_ema: bool = _setting(SWITCH, "evaluate and save a moving average of the weights")
     model_ema_decay: float = _setting(number(0, 1), "that average's decay, reached after a warm-up")
-    precise_bn: bool = _setting(SWITCH, "after Mixup, CutMix or crops, recompute BatchNorm statistics on plain images")
+    precise_bn: bool = _setting(SWITCH, "recompute BatchNorm statistics after mixing, crops or very few steps")
     calibrate: bool = _setting(SWITCH, "fit a temperature on held-out images, and fold it into the head")
 
 

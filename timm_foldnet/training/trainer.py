@@ -16,7 +16,7 @@ from torch import Tensor
 
 from timm_foldnet.errors import FoldNetError, Interrupted
 from timm_foldnet.files import claimed, write_bytes
-from timm_foldnet.inference.calibration import Calibration
+from timm_foldnet.inference.calibration import Calibration, has_batch_norm, recompute_batch_norm
 from timm_foldnet.inference.evaluation import score_model
 from timm_foldnet.inference.scoring import Scores
 from timm_foldnet.models import storage
@@ -86,11 +86,11 @@ class Trainer:
             self._store_settings()
             self._start_trackers(stack)
             announce(self.settings, self.model, self.data, [self.runtime.describe(), *notes], self.folder, state.step)
-            if self.settings.recipe.fit_head and not tensors:
-                self._fit_head(state)
-            learner = self._learner(self.model, self.settings.recipe, state)
             if tensors:
+                learner = self._learner(self.model, self.settings.recipe, state)
                 learner.restore(tensors, state)
+            else:
+                learner = self._begin(self.settings.recipe, state)
             del tensors
             validation = self.data.loader(self.data.subsets.validation)
             loop = Loop(learner, self._batches(self.settings.recipe), validation, state, self.folder)
@@ -111,9 +111,8 @@ class Trainer:
             raise FoldNetError("the range test scales --lr, which must be above 0")
         state = State()
         self._choose_execution(self.model, range_test.STEPS, state)
-        if recipe.fit_head and not recipe.head_only:
-            self._fit_head(state)
-        learner, losses = self._learner(self.model, recipe, state), list[float]()
+        learner = self._learner(self.model, recipe, state) if recipe.head_only else self._begin(recipe, state)
+        losses: list[float] = []
         factors = np.geomspace(1 / range_test.REACH, range_test.REACH, range_test.STEPS).tolist()
         with closing(self._batches(recipe).starting_at(0)) as batches:
             for step, factor in enumerate(factors):
@@ -157,7 +156,7 @@ class Trainer:
             return
         self.data.loader(subsets.validation)  # its decoding counts too
         image_seconds = self.image_seconds()
-        probe_images = min(len(subsets.train), MOST_PROBE_IMAGES) if recipe.fit_head else 0
+        probe_images = 2 * min(len(subsets.train), MOST_PROBE_IMAGES) if recipe.fit_head else 0
         fixed = 2.0 + image_seconds * (len(subsets.scored) + FORWARD_SHARE * (probe_images + len(subsets.tuning or ())))
         left = deadline - time.monotonic() - fixed
         epoch_seconds = self.epoch_seconds(image_seconds) + self._saving_seconds()
@@ -221,6 +220,17 @@ class Trainer:
             accelerator.init_trackers("logs", self.settings.to_dict()["training"])
             for tracker in accelerator.trackers:
                 stack.callback(tracker.finish)
+
+    def _begin(self, recipe: Recipe, state: State) -> Learner:
+        """The learner of a new run, with the head fitted if the recipe asks for that."""
+        if recipe.fit_head:
+            self._fit_head(state)
+        learner = self._learner(self.model, recipe, state)  # it keeps a copy of the linear probe
+        # Training normalises by the new images' own statistics. That changes every feature, and would undo the fit.
+        if learner.probe is not None and has_batch_norm(self.model):
+            recompute_batch_norm(self.model, self.data.train, self.size, self.runtime)
+            self._fit_head(state)
+        return learner
 
     def _fit_head(self, state: State) -> None:
         started, loader = time.monotonic(), self.data.train
