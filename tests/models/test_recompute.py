@@ -159,7 +159,7 @@ def test_peak_memory_is_flat_in_depth():
 
 def test_the_kernels_memory_is_flat_in_depth():
     def peak(depth):
-        model, images = optimize(FoldNet(3, 16, depth, num_classes=3)), torch.randn(8, 3, 64, 64)
+        model, images = optimize(FoldNet(3, 32, depth, num_classes=3)), torch.randn(8, 3, 64, 64)
         model.set_grad_checkpointing()
         copy.deepcopy(model)(images).sum().backward()  # compiles
         tracemalloc.start()  # the kernels' memory is NumPy's
@@ -168,4 +168,4 @@ def test_the_kernels_memory_is_flat_in_depth():
         tracemalloc.stop()
         return most
 
-    assert 2**23 < peak(48) < peak(8) + 2**21  # two activations, with their channels padded to 32
+    assert 2**23 < peak(48) < peak(8) + 2**21  # two activations
