@@ -7,6 +7,7 @@ then scored on other photos, which the command never saw.
 import argparse
 import json
 import statistics
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,8 @@ def table(rows: list[dict[str, Any]]) -> str:
     for start in dict.fromkeys(row["start"] for row in rows):
         own = [row for row in rows if row["start"] == start]
         cells = [cell([row for row in own if row["data"] == data]) for data in SETS]
-        lines.append([start, *cells, str(len({row["seed"] for row in own})), f"{own[0]['megabytes']:.1f}"])
+        seeds = sorted(set(Counter(row["data"] for row in own).values()))
+        lines.append([start, *cells, " to ".join(map(str, seeds)), f"{own[0]['megabytes']:.1f}"])
     return markdown_table(lines)
 
 

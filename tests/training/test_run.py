@@ -39,14 +39,14 @@ def test_with_no_arguments_it_learns_digits_offline(tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_run_folder_is_a_model_that_repeats_its_last_score(train, cli, digit_folder):
+def test_a_run_folder_is_a_model_that_repeats_its_final_score(train, cli, digit_folder):
     folder, _ = train("run", "--model-kwargs", "fold=3", "--in-chans", 1, "--model-kwargs", "kernel_size=3")
     model = timm.create_model(f"local-dir:{folder}", pretrained=True)
     assert (model.fold, model.kernel_size, model.in_chans) == (3, 3, 1)
     assert model.pretrained_cfg["label_names"] == ["one", "two", "zero"]
     result = json.loads(cli("eval", "--model", folder, "--data", digit_folder, "--json")[1])
-    assert result["top1"] == metrics(folder)[-1]["eval_top1"] and result["samples"] == 21
-    assert result["loss"] == json.loads((folder / "result.json").read_bytes())["scores"]["loss"]
+    final = json.loads((folder / "result.json").read_bytes())["scores"]
+    assert (result["top1"], result["loss"], result["samples"]) == (final["top1"], final["loss"], 21)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,9 @@ def test_a_cpu_that_only_stores_bfloat16_takes_it_for_the_kernels_alone(monkeypa
 
 @pytest.mark.parametrize("model", ["test_vit", "resnet10t"])
 def test_any_timm_model_trains_and_checkpointing_moves_statistics_once(train, model):
-    folder, _ = train("run", "--model", model, "--img-size", 32, "--epochs", 1, "--grad-checkpointing")
+    folder, _ = train(
+        "run", "--model", model, "--img-size", 32, "--epochs", 1, "--grad-checkpointing", "--no-precise-bn"
+    )
     assert timm.create_model(f"local-dir:{folder}", pretrained=True)(torch.randn(2, 3, 32, 32)).shape == (2, 3)
     assert {int(v) for k, v in load_file(folder / "model.safetensors").items() if "tracked" in k} <= {5}
 

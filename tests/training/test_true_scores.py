@@ -48,7 +48,9 @@ def test_a_runs_score_is_what_evaluate_gives_for_its_folder(digit_folder, tmp_pa
 
 
 def test_early_stopping_waits_for_images_of_the_size_that_is_saved(tmp_path):
-    run = train("foldnet2_h16_n2", img_size=32, epochs=8, lr=0.2, patience=1, threads=1, output=tmp_path)
+    run = train(
+        "foldnet2_h16_n2", img_size=32, epochs=8, lr=0.2, patience=1, precise_bn=False, threads=1, output=tmp_path
+    )
     full_size = [row for row in run.history if row["img_size"] == 32]
     assert full_size and run.history[0]["img_size"] == 16
     assert run.model.stem.norm.num_batches_tracked == min(full_size, key=lambda row: row["eval_loss"])["step"]
