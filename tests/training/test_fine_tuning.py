@@ -19,7 +19,7 @@ def test_the_probe_is_scikit_learns_logistic_regression(monkeypatch):
     labels = (features[:, :3] + torch.randn(200, 3, generator=random)).argmax(1)
     monkeypatch.setattr(linear_probe, "PENALTIES", [0.01])
     weight, _ = linear_probe.logistic_regression(features, labels, torch.zeros(3), has_bias=False)
-    expected = LogisticRegression(alpha=0.01, fit_intercept=False, tol=1e-8).fit(features, labels).coef_
+    expected = LogisticRegression(alpha=0.01 * 200, fit_intercept=False, tol=1e-8).fit(features, labels).coef_
     np.testing.assert_allclose(weight, expected, atol=2e-3)
 
 
