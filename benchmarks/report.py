@@ -11,7 +11,6 @@ from benchmarks.commands import TARGET
 from benchmarks.harness import RESULTS, ROOT, load
 from benchmarks.steps import FLOOR
 from timm_foldnet import paper
-from timm_foldnet.models.weights import shipped
 from timm_foldnet.studies.complexity import report as complexity
 from timm_foldnet.studies.complexity.analysis import Findings
 from timm_foldnet.studies.folding.analysis import finished_runs
@@ -117,17 +116,6 @@ def _folding() -> dict[str, str]:
             gains = (f"{top1 - base:+.2f}" if top1 else "" for top1 in folded)
             lines.append([data, f"{size}, Mixup" if mixup else size, f"{base:.2f}", *gains])
     return {"folding": "\n\n".join(ours.values()), "paper": table(lines)}
-
-
-def _paper_runs() -> str:
-    """The shipped checkpoints of the paper's own recipe."""
-    lines = [["model", "incoherence", "last epoch", "best epoch", "the paper's best epoch"]]
-    for name, record in sorted(shipped().items()):
-        if name.endswith(".paper_cifar10"):
-            last, best = record["scores"]["top1"], "{top1:.2f} at {epoch}".format(**record["training"][0]["best_epoch"])
-            theirs = f"{record['paper_top1']:.2f}" if record["paper_top1"] else ""
-            lines.append([f"`{record['architecture']}`", f"{record['incoherence']:.4f}", f"{last:.2f}", best, theirs])
-    return table(lines)
 
 
 def _complexity() -> dict[str, str]:
@@ -265,7 +253,7 @@ def tables() -> dict[str, str]:
         ),
     }
     measured = {part: make(load(part)) for part, make in makers.items() if load(part)}
-    return measured | _folding() | _complexity() | {"paper_runs": _paper_runs(), "summary": _summary()}
+    return measured | _folding() | _complexity() | {"summary": _summary()}
 
 
 def docs() -> dict[Path, str]:
