@@ -36,7 +36,7 @@ class Subsets:
 def _have_the_size(images: Subset, preprocessing: Preprocessing) -> bool:
     """Whether a sample of the images is stored at exactly the model's input size."""
     _, height, width = preprocessing.input_size
-    rows = images.rows[:: len(images) // SIZE_SAMPLE + 1]
+    rows = images.sample(SIZE_SAMPLE).rows
     return all(images.split.image(int(row), (width + 1, height + 1)).size == (width, height) for row in rows)
 
 
