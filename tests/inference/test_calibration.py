@@ -46,10 +46,10 @@ def test_a_temperature_folds_into_any_kind_of_head(name):
 
 
 def test_a_run_is_calibrated_on_held_out_training_images_inside_its_weights(tmp_path):
-    settings = {"epochs": 6, "smoothing": 0.4, "amp_dtype": "float32"}
+    settings = {"epochs": 6, "smoothing": 0.4, "precise_bn": False, "amp_dtype": "float32"}
     plain, run = (train("foldnet2_h16_n2", calibrate=on, output=tmp_path / str(on), **settings) for on in (False, True))
     assert run.calibration.split == "held-out" and run.scores.split == "test" and plain.calibration is None
-    assert run.scores.ece < 8 and plain.scores.ece > 25  # chance alone gives several points on 359 images
+    assert run.scores.ece < 6 and plain.scores.ece > 25
 
 
 def test_images_too_few_to_calibrate_on_are_trained_on_and_the_run_says_so(cli, digit_folder, tmp_path):
