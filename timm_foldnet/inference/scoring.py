@@ -120,10 +120,12 @@ def measure(
     columns: Callable[[Tensor, np.ndarray], Tensor],
     batch_size: int | None = None,
     size: tuple[int, int] | None = None,
+    resampling: str = "bilinear",
 ) -> Tensor:
     """A float32 table with a row for each image, from `columns(logits, positions in the subset)` of each batch.
 
-    Each process takes its own share of the images, so none is counted twice, and each gets the whole table.
+    Each process takes its own share of the images, so none is counted twice, and each gets the whole table. With a
+    `size`, the loader's images are first brought to it by the filter that `resampling` names.
     """
     subset, preprocessing = loader.subset, loader.preprocessing
     size = size or preprocessing.input_size[1:]
@@ -136,7 +138,7 @@ def measure(
     table = None
     for part, pixels in zip(parts, batches, strict=True):
         with runtime.autocast():
-            logits = model(resize(preprocessing.normalise(pixels), size))  # (image, class)
+            logits = model(resize(preprocessing.normalise(pixels), size, resampling))  # (image, class)
         rows = columns(logits.float(), part)
         if table is None:
             table = rows.new_zeros(len(subset), rows.shape[1])

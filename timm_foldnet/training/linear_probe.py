@@ -22,8 +22,9 @@ def fit_head(
     model: nn.Module, loader: Loader, size: tuple[int, int], log_prior: Tensor, runtime: Runtime
 ) -> list[float]:
     """Set the weights of the model's output layers. Returns the summed loss, hits and images of the training set."""
-    with recording_embeddings(model) as embeddings:
-        features = measure(model, loader, runtime, lambda *_: embeddings(), size=size)  # (image, feature)
+    # Pictures that are held at a larger size, for crops, must come out as sharp as they do in prediction.
+    with recording_embeddings(model) as embeddings:  # features are (image, feature)
+        features = measure(model, loader, runtime, lambda *_: embeddings(), size=size, resampling="bicubic")
     labels, layers = torch.from_numpy(loader.subset.labels), output_layers(model)
     # On a strange picture, a network's features can be a thousand times their usual size.
     features = features.renorm(2, 0, MOST_LENGTH * float(features.norm(dim=1).median()))
