@@ -2,6 +2,7 @@ import inspect
 import logging
 import os
 import signal
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -54,7 +55,7 @@ def test_a_type_checker_knows_the_keywords_and_the_results(tmp_path):
         "timm_foldnet.evaluate('m', data='d', batch_size='many')\n"
         "timm_foldnet.train('m', epoch=5)\n"
     )
-    lines = python("-m", "mypy", "--follow-imports", "silent", tmp_path / "use.py", check=False).stdout.splitlines()
+    lines = python("-m", "mypy", tmp_path / "use.py", check=False).stdout.splitlines()
     assert [line.split(":")[1] for line in lines if ": error:" in line] == ["5", "6"], lines
 
 
@@ -250,3 +251,15 @@ def test_it_works_in_a_notebook(digit_folder, tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     NotebookClient(notebook, resources={"metadata": {"path": str(tmp_path)}}).execute()
     assert notebook.cells[-1].outputs[-1].data["text/plain"] == "(True, 'zero')" and (tmp_path / "model.pt2").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, workers import the script")
+def test_a_script_runs_once_without_a_main_guard_and_its_data_need_not_pickle(digit_folder, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import timm_foldnet, torchvision\n"
+        "print('begun', flush=True)\n"
+        f"data = torchvision.datasets.ImageFolder({str(digit_folder / 'train')!r}, lambda image: image.rotate(90))\n"
+        f"options = dict(epochs=1, stream=True, workers=2, quiet=True, output={str(tmp_path / 'run')!r})\n"
+        "print(timm_foldnet.train('foldnet2_h8_n2', data, **options).finished)\n"
+    )
+    assert python(tmp_path / "script.py").stdout == "begun\nTrue\n"
