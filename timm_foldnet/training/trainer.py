@@ -156,7 +156,8 @@ class Trainer:
             return
         self.data.loader(subsets.validation)  # its decoding counts too
         image_seconds = self.image_seconds()
-        probe_images = 2 * min(len(subsets.train), MOST_PROBE_IMAGES) if recipe.fit_head else 0
+        probe_passes = 2 if has_batch_norm(self.model) else 1  # see _begin
+        probe_images = probe_passes * min(len(subsets.train), MOST_PROBE_IMAGES) if recipe.fit_head else 0
         fixed = 2.0 + image_seconds * (len(subsets.scored) + FORWARD_SHARE * (probe_images + len(subsets.tuning or ())))
         left = deadline - time.monotonic() - fixed
         epoch_seconds = self.epoch_seconds(image_seconds) + self._saving_seconds()
