@@ -194,7 +194,9 @@ def test_a_table_under_an_unusual_name_is_pointed_out(tmp_path, capsys):
 def test_unreadable_images_are_listed_and_left_out_and_sound_ones_checked_once(tmp_path, capsys, monkeypatch):
     lay_out(tmp_path, "a/1.png b/3.png", {"a/0.jpg": "<html>", "b/2.png": png(5)[:45]})
     (tmp_path / "b/4.png").symlink_to("gone.png")
-    with pytest.raises(FoldNetError, match=r"0\.jpg.*--skip-unreadable. So too 2 more: .*2\.png, .*4\.png"):
+    with pytest.raises(
+        FoldNetError, match=r"0\.jpg.*--skip-unreadable. Other unreadable images \(2\): .*2\.png, .*4\.png"
+    ):
         load_pixels(open_dataset(str(tmp_path)).splits["train"], SMALL)
     assert found(tmp_path, skip_unreadable=True) == {"train": "0:a 1:b"}
     opened, real_open = [], Image.open

@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
             say(f"Wrote {options.output}")
         else:
             (formats.write_json if args.json else formats.write_text)(counted(), sys.stdout)
+    if options.embeddings:
+        say(f"Wrote {options.embeddings}")
     if failures:
         raise FoldNetError(
             f"{failures} of the files could not be read; they are named above. The others are classified"

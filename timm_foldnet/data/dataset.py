@@ -124,7 +124,7 @@ def naming_all_unreadable(split: Split) -> Iterator[None]:
                     others.append(error.args[0])
         message = f"{first}, or pass --skip-unreadable"
         if others:
-            message += f". So too {len(others):,} more: {', '.join(others[:20])}"
+            message += f". Other unreadable images ({len(others):,}): {', '.join(others[:20])}"
         raise FoldNetError(message) from first
 
 

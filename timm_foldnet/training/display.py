@@ -39,7 +39,7 @@ def announce(
     more = f" and {len(classes) - MOST_CLASS_NAMES:,} more" if len(classes) > MOST_CLASS_NAMES else ""
     say(f"classes {', '.join(map(repr, classes[:MOST_CLASS_NAMES]))}{more}")
     if subsets.tuning and subsets.tuning is not subsets.validation:
-        say(f"note    {len(subsets.tuning):,} more training images are held out, to check and calibrate the model on")
+        say(f"note    training images that are held out to check the model on: {len(subsets.tuning):,} more")
     if recipe.calibrate and len(subsets.tuning or ()) < FEWEST_IMAGES:
         say(f"note    probabilities are not calibrated, which takes {FEWEST_IMAGES} held-out or val images")
     if repeated := int(data.repeats(subsets.scored).sum()):

@@ -33,4 +33,6 @@ def finish(
         if probed > tuned:
             say(f"note    keeping the linear probe: {probed:.2f}% on {tuning.name} images, against {tuned:.2f}%")
             model = probe
+        else:
+            say(f"note    fine-tuning gives {tuned:.2f}% on {tuning.name} images, and the linear probe {probed:.2f}%")
     return model, calibrate(model, loader, runtime) if recipe.calibrate else None
