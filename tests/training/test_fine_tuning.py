@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import timm
@@ -44,10 +46,11 @@ def test_fine_tuning_that_goes_wrong_ends_at_the_linear_probe(digit_folder, tmp_
     assert ruined.history[-1]["eval_top1"] < 50 < probe.scores.top1 == ruined.scores.top1
 
 
-def test_fine_tuning_that_goes_well_shows_the_probes_score_beside_its_own(digit_folder, tmp_path, capsys):
+def test_fine_tuning_shows_its_own_score_and_the_probes_and_keeps_the_better(digit_folder, tmp_path, capsys):
     probe = train(**TUNE, data=digit_folder, head_only=True, output=tmp_path / "probe").scores.top1
-    tuned = train(**TUNE, data=digit_folder, epochs=6, batch_size=12, output=tmp_path / "tuned").scores.top1
-    assert f"gives {tuned:.2f}% on val images, and the linear probe {probe:.2f}%" in capsys.readouterr().err
+    kept = train(**TUNE, data=digit_folder, epochs=6, batch_size=12, output=tmp_path / "tuned").scores.top1
+    shown = re.search(r"gives (\S+)% on val images, and the linear probe (\S+)%", capsys.readouterr().err)
+    assert shown[2] == f"{probe:.2f}" and max(shown.groups(), key=float) == f"{kept:.2f}"
 
 
 def test_the_first_step_keeps_what_the_probe_has_learnt_on_images_unlike_the_earlier_ones(digit_folder, tmp_path):

@@ -30,9 +30,8 @@ def finish(
     loader = loader.over(loader.subset.where(unseen))
     if probe is not None:
         tuned, probed = (100 * classify(candidate, loader, runtime).hits.mean() for candidate in (model, probe))
+        say(f"note    fine-tuning gives {tuned:.2f}% on {tuning.name} images, and the linear probe {probed:.2f}%")
         if probed > tuned:
-            say(f"note    keeping the linear probe: {probed:.2f}% on {tuning.name} images, against {tuned:.2f}%")
+            say("note    keeping the linear probe")
             model = probe
-        else:
-            say(f"note    fine-tuning gives {tuned:.2f}% on {tuning.name} images, and the linear probe {probed:.2f}%")
     return model, calibrate(model, loader, runtime) if recipe.calibrate else None
