@@ -2,7 +2,7 @@
 
 import sys
 
-from timm_foldnet.cli import main
+from foldnet_launcher import main
 
 if __name__ == "__main__":
     sys.exit(main(["eval", *sys.argv[1:]]))

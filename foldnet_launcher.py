@@ -18,8 +18,9 @@ COMMANDS = {
 }
 
 
-def main() -> int:
-    if not sys.argv[1:] or sys.argv[1] not in COMMANDS:
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if not argv or argv[0] not in COMMANDS:
         from importlib.metadata import version
 
         parser = argparse.ArgumentParser("foldnet", description="Train, use and share FoldNet models.")
@@ -27,7 +28,7 @@ def main() -> int:
         commands = parser.add_subparsers(required=True, metavar="COMMAND")
         for name, summary in COMMANDS.items():
             commands.add_parser(name, help=summary)
-        parser.parse_args(sys.argv[1:] or ["--help"])  # prints and exits
+        parser.parse_args(argv or ["--help"])  # prints and exits
     # PyTorch's imports make many objects and no garbage. Scanning them again and again takes about a second.
     gc.disable()
     from timm_foldnet import cli
@@ -36,7 +37,7 @@ def main() -> int:
     gc.enable()
     atexit.register(gc.unfreeze)  # Triton prints a page about leaks if its objects are not collected at exit
 
-    return cli.main(sys.argv[1:])
+    return cli.main(argv)
 
 
 if __name__ == "__main__":

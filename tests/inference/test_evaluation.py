@@ -12,8 +12,11 @@ from scipy.stats import binomtest
 from support import TINY, python, two_ranks
 
 from timm_foldnet.cli import main
+from timm_foldnet.fast import uses_cpu_kernels
 from timm_foldnet.inference.confusion import confusion_counts, plot_confusion
 from timm_foldnet.inference.scoring import calibration_error, wilson_interval
+from timm_foldnet.models import storage
+from timm_foldnet.runtime.context import open_runtime
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +92,22 @@ def test_the_confusion_matrix_of_many_classes_is_pooled_and_loses_no_image():
         19_960,
         [20, 20],
     )
+
+
+def test_top5_is_printed_only_where_five_guesses_can_miss(cli, run, digit_folder, tmp_path):
+    assert "top-5" not in cli("eval", "--model", run, "--data", digit_folder)[1]
+    model = timm.create_model("foldnet2_h64_n16", dim=8, depth=1, num_classes=9)
+    model.pretrained_cfg["label_names"] = ["zero", "one", "two", *"abcdef"]
+    model.head.bias.data[:3] = -100
+    storage.save_model(model, tmp_path)
+    assert "top-5  0.00%" in cli("eval", "--model", tmp_path, "--data", digit_folder)[1]
+
+
+@pytest.mark.parametrize(("images", "fast"), [(7, False), (300, True)])
+def test_a_few_hundred_photos_take_the_fast_path_and_a_handful_do_not_wait_for_it(images, fast):
+    model = timm.create_model("foldnet3_h128_n16")
+    with open_runtime() as runtime:
+        if runtime.device.type != "cpu":
+            pytest.skip("this is the CPU's rule")
+        runtime.speed_up(model, (3, 64, 64), images, training=False)
+    assert uses_cpu_kernels(model) == fast

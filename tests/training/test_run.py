@@ -12,7 +12,7 @@ from timm_foldnet import FoldNet, optimize
 from timm_foldnet.run_folder import folder as run_folder
 from timm_foldnet.runtime import machine
 from timm_foldnet.runtime.context import open_runtime
-from timm_foldnet.training import memory
+from timm_foldnet.training import memory, plots
 from timm_foldnet.training.batches import Batch
 from timm_foldnet.training.learner import Learner
 from timm_foldnet.training.recipes import FAST
@@ -36,6 +36,7 @@ def test_with_no_arguments_it_learns_digits_offline(tmp_path):
     assert metrics(tmp_path)[-1]["eval_top1"] >= 97
     assert "--data cifar10" in done.stdout and "img/s" in done.stderr and "left" in done.stderr
     assert f"{machine.cores()} thread" in done.stderr or torch.cuda.is_available()
+    assert "fast path" in done.stderr or torch.cuda.is_available()
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -261,3 +262,17 @@ def test_balancing_stops_a_model_from_learning_how_common_each_class_is(train, t
     settings = "--data", tmp_path / "data", "--epochs", 20, "--smoothing", 0, "--lr", 0.05, "--batch-size", 30
     losses = [metrics(train(mode, *settings, mode)[0])[-1]["eval_loss"] for mode in ("--balance", "--no-balance")]
     assert losses[0] == pytest.approx(0.693, abs=0.03) and losses[1] > 1  # even odds, against 9 to 1
+
+
+@pytest.mark.parametrize("loss", [0.0012, 2.3, 123456, 1e30])
+def test_the_curves_labels_stay_in_the_picture_and_apart(monkeypatch, loss):
+    drawn = []
+    monkeypatch.setattr(plots, "save", lambda figure, path: drawn.append(figure))
+    history = [
+        {"epoch": n, "train_loss": loss / n, "eval_loss": loss, "train_top1": 99.9 + n / 1000, "eval_top1": 99.91}
+        for n in range(1, 13)
+    ]
+    plots.plot_curves(history, "held-out", None)
+    left, right = (axes.get_tightbbox() for axes in drawn[0].axes)
+    assert 0 < left.x0 < left.x1 < right.x0 < right.x1 < drawn[0].bbox.x1
+    assert 0 < left.y0 < left.y1 < drawn[0].bbox.y1

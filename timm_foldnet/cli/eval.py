@@ -32,7 +32,9 @@ def run(args: argparse.Namespace) -> None:
     print(f"top-1  {scores.top1:.2f}%  (95% interval {low:.2f} to {high:.2f})")
     if abs(scores.balanced_top1 - scores.top1) > 0.005:
         print(f"       {scores.balanced_top1:.2f}%  with every class counted equally")
-    print(f"top-5  {scores.top5:.2f}%\nloss   {scores.loss:.4f}")
+    if scores.top5_can_miss():
+        print(f"top-5  {scores.top5:.2f}%")
+    print(f"loss   {scores.loss:.4f}")
     print(f"ECE    {scores.ece:.2f}%  (the mean gap between confidence and accuracy)")
     for name, row in scores.per_class.items() if args.per_class else ():
         print(printable(f"{row['top1']:6.2f}% of {row['samples']:<6} {name}"))

@@ -84,7 +84,7 @@ def _headline(scores: Scores) -> str:
     figures = [
         (f"{scores.top1:.1f}%", f"right (95% interval {low:.1f} to {high:.1f})"),
         (f"{scores.balanced_top1:.1f}%", "with every class counted equally"),
-        *([(f"{scores.top5:.1f}%", "right within five guesses")] if len(scores.per_class) > 5 else []),
+        *([(f"{scores.top5:.1f}%", "right within five guesses")] if scores.top5_can_miss() else []),
         (f"{scores.ece:.1f}%", "mean gap between confidence and accuracy"),
         (f"{scores.loss:.3f}", "loss"),
     ]

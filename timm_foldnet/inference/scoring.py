@@ -84,6 +84,10 @@ class Scores:
     def from_dict(cls, stored: dict[str, Any]) -> "Scores":
         return replace(cls(**stored), top1_ci95=tuple(stored["top1_ci95"]))
 
+    def top5_can_miss(self) -> bool:
+        """Among five classes or fewer, five guesses are always right. A model may have more than its images show."""
+        return len(self.per_class) > 5 or self.top5 < 100
+
     def about_repeats(self) -> str | None:
         if not self.repeated:
             return None

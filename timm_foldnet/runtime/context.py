@@ -23,9 +23,9 @@ from timm_foldnet.progress import silenced
 from timm_foldnet.runtime import launcher, machine
 
 _ACCELERATE_NAMES = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
-# Activations (images x positions x width x depth) that the plain model handles in the time that compiling takes,
-# by device and by whether it trains.
-_BREAK_EVEN = {("cpu", True): 1e9, ("cpu", False): 2e9, ("cuda", True): 2e11, ("cuda", False): 1e12}
+# Activations (images x positions x width x depth) above which the fast path is the default, by device and by whether
+# it trains. A CPU's kernels are compiled once and then kept, so there a job need repay only about a third of that time.
+_BREAK_EVEN = {("cpu", True): 3e8, ("cpu", False): 4e8, ("cuda", True): 2e11, ("cuda", False): 1e12}
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,8 @@ def announce(
         say(f"note    {repeated:,} of the {subsets.scored.name} images are copies of training images")
     if settings.steps:
         batch = recipe.batch_size * recipe.grad_accum_steps
-        say(f"plan    {recipe.epochs}-epoch schedule, {settings.steps:,} steps of {batch} images")
+        steps = f"{settings.steps:,} step{'s' * (settings.steps > 1)}"
+        say(f"plan    {recipe.epochs}-epoch schedule, {steps} of {batch} images")
     else:
         say("plan    a linear probe, on features that are computed once")
     say(f"device  {', '.join(device)}")
