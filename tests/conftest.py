@@ -1,4 +1,3 @@
-import gc
 import os
 
 import hypothesis
@@ -9,14 +8,6 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, database=None)
 hypothesis.settings.load_profile("quick")
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would scan all that PyTorch has imported
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

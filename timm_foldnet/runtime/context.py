@@ -67,7 +67,7 @@ class Runtime:
         return self.accelerator.gather(torch.tensor([number], device=self.device))
 
     def speed_up(self, model: nn.Module, input_size: Sequence[int], images: int, training: bool) -> bool:
-        """Switch to the fast path if asked to or, by default, if the work outweighs compiling. Returns whether it did.
+        """Switch to the fast path if asked to or, by default, if the job is long enough. Returns whether it did.
 
         The default ignores the compiler's cache, so that a rerun takes the same path.
         """
@@ -174,9 +174,9 @@ def _explaining_failures() -> Iterator[None]:
         yield
     except FoldNetError:
         raise
-    except RuntimeError as error:
+    except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.distributed.DistError) or re.search("gloo|DataLoader worker", str(error)):
             raise FoldNetError("lost contact with another process. Run the same command to resume") from error
-        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise FoldNetError("out of memory. Lower --batch-size; in training, raise --grad-accum-steps") from error
         raise

@@ -5,13 +5,16 @@ long as the kernels do. So each model keeps the memory of its latest kind of pas
 """
 
 import math
+import mmap
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 
 import numpy as np
 
 from timm_foldnet.fast.cpu.plan import Shapes
 
 CACHE_LINE = 64
+OWN_MAPPING = 2**25  # bytes
 
 
 class Pool[T]:
@@ -49,11 +52,28 @@ def _padded_bytes(shape: tuple[int, ...]) -> int:
 
 
 def allocate(shapes: Shapes) -> np.ndarray:
-    """Zeroed bytes for all these arrays, from the start of a cache line. NumPy asks the system for huge pages."""
+    """Zeroed bytes for all these arrays, from the start of a cache line."""
     size = sum(_padded_bytes(shape) for shape, _ in shapes.values())
+    if size >= OWN_MAPPING:
+        return _mapped(size)
     memory = np.zeros(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return memory[start : start + size]
+
+
+def _mapped(size: int) -> np.ndarray:
+    """Pages that go back to the system with the array.
+
+    Under `keep_freed_memory`, a freed block would stay in the heap. Once an evaluation had taken a little of it, the
+    next training step would need a second block beside it.
+    """
+    try:
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, also after a fork
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size / 2**30:,.1f} GiB for a pass of the kernels") from error
+    with suppress(AttributeError, OSError):  # only Linux has huge pages, and not every kernel
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def carve(memory: np.ndarray, shapes: Shapes) -> dict[str, np.ndarray]:
