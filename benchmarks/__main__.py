@@ -18,10 +18,11 @@ from benchmarks import (
     planning,
     recipe,
     report,
+    short_jobs,
     steps,
 )
 
-NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"scaling", "predict", "patches"}}
+NEEDS = {"timm": {"accuracy", "predict"}, "tiny_imagenet": {"scaling", "predict", "patches", "short_jobs"}}
 OTHER_MACHINES = ("second_training", "second_inference", "gpu")
 
 
@@ -44,6 +45,7 @@ def main() -> None:
         "predict": lambda: photos.against_timm(
             args.tiny_imagenet.resolve(), work / "predict", args.timm / "inference.py"
         ),
+        "short_jobs": lambda: short_jobs.measure(args.tiny_imagenet.resolve(), work / "short_jobs"),
         "growth": lambda: growth.measure(args.data, work / "growth"),
         "patches": lambda: patches.measure(args.data, str(args.tiny_imagenet)),
         "families": graphs.families,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import transfer
+from benchmarks import short_jobs, transfer
 from benchmarks.commands import TARGET
 from benchmarks.harness import RESULTS, ROOT, load
 from benchmarks.steps import FLOOR
@@ -197,6 +197,7 @@ def tables() -> dict[str, str]:
             + [[r["recipe"], str(r["side"]), f"{r['step_ms']:.1f}", f"{r['share']:.1%}"] for r in rows]
         ),
         "transfer": transfer.table,
+        "short_jobs": short_jobs.table,
         "scaling": lambda rows: table(
             [["command", "files", "seconds", "peak memory, MiB"]]
             + [[r["command"], f"{r['files']:,}", f"{r['seconds']:.0f}", f"{r['mib']:,.0f}"] for r in rows]

@@ -11,7 +11,7 @@ from timm_foldnet.models.foldnet import FoldNet
 from timm_foldnet.models.parts import register_block
 from timm_foldnet.models.registry import grow, register
 
-__version__ = "0.7.1"
+__version__ = "0.7.2"
 __all__ = [
     "FoldNet",
     "FoldNetError",

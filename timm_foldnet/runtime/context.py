@@ -24,7 +24,7 @@ from timm_foldnet.runtime import launcher, machine
 
 _ACCELERATE_NAMES = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 # Activations (images x positions x width x depth) above which the fast path is the default, by device and by whether
-# it trains. A CPU's kernels are compiled once and then kept, so there a job need repay only about a third of that time.
+# it trains. A CPU's kernels are compiled once and then kept, so there it is enough that a few such jobs repay that.
 _BREAK_EVEN = {("cpu", True): 3e8, ("cpu", False): 4e8, ("cuda", True): 2e11, ("cuda", False): 1e12}
 
 
