@@ -92,11 +92,3 @@ def distance(found, expected, floor=1e-12):
         (found.detach().double() - expected.detach().double()).norm()
         / expected.detach().double().norm().clamp(min=floor)
     )
-
-
-def command_process(arguments, environment):
-    """The body of a child process that runs `foldnet`."""
-    from timm_foldnet.cli import main
-
-    os.environ.update(environment)
-    sys.exit(main([str(argument) for argument in arguments]))

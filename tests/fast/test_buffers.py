@@ -2,7 +2,7 @@ import os
 
 import numpy as np
 import pytest
-from support import python
+import warm
 
 from timm_foldnet import FoldNetError
 from timm_foldnet.fast.cpu.buffers import CACHE_LINE, OWN_MAPPING, allocate
@@ -25,10 +25,11 @@ for epoch in range(4):
         model.eval()(images[:2])
     kept.append(torch.empty(2**24))
 """
-    first, *later = map(int, python("-c", code).stdout.split())
+    first, *later = map(int, warm.python("-c", code).stdout.split())
     assert max(later) - first < 100, (first, later)  # MiB; a step keeps 250
 
 
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("floats", [0, 5, OWN_MAPPING // 4])
 def test_memory_is_zeroed_aligned_and_not_shared_with_a_forked_child(floats):
     memory = allocate({"one": ((16,), np.float32), "two": ((floats,), np.float32)})

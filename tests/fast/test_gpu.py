@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import warm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_as_accurate, only_kernels
@@ -91,7 +92,7 @@ modules.switch_classes(model)
 with torch.autocast("cpu", torch.bfloat16):
     model(torch.randn(2, 3, 6, 18)).sum().backward()
 """
-    compiled = python("-c", code, env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
+    compiled = warm.python("-c", code, env={"TRITON_CACHE_DIR": str(tmp_path)}).stdout.split()
     launched = re.findall(r"(\w+\.\w+)\[.*\]\(", Path(gpu.__file__).with_name("function.py").read_text())
     assert set(compiled) == set(launched) != set()
 

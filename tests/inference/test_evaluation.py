@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import timm
 import torch
+import warm
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import binomtest
-from support import TINY, python, two_ranks
+from support import TINY, two_ranks
 
 from timm_foldnet.cli import main
 from timm_foldnet.fast import uses_cpu_kernels
@@ -40,7 +41,7 @@ def test_scores_equal_those_of_timms_own_transform(run, digit_folder, tmp_path):
     hits = (logits.argmax(1) == labels).double()
 
     arguments = "eval.py", "--model", run, "--data", digit_folder, "--json", "--per-class", "--batch-size", 4
-    for done in (python(*arguments, "--confusion", tmp_path / "plot.png"), two_ranks(*arguments)):
+    for done in (warm.python(*arguments, "--confusion", tmp_path / "plot.png"), two_ranks(*arguments)):
         result = json.loads(done.stdout.splitlines()[-1])
         assert (result["samples"], result["top5"]) == (21, 100)
         assert result["top1"] == pytest.approx(100 * hits.mean().item())

@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
+import warm
 from PIL import Image
 from sklearn.datasets import load_sample_image
 from support import python, unsettle
@@ -118,7 +119,7 @@ resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 for index in range(8):
     assert main(["predict", f"{sys.argv[1]}/huge.pgm", "--model", f"{sys.argv[1]}/{index}", "--threads", "1"]) == 1
 """
-    lines = python("-c", code, tmp_path).stderr.splitlines()
+    lines = warm.python("-c", code, tmp_path).stderr.splitlines()
     assert [any(word in line for word in ("limit", "must be", "outside")) for line in lines[:8]] == [True] * 8, lines
 
 
@@ -128,8 +129,8 @@ def test_help_does_not_load_pytorch():
 
 
 def test_the_examples_work(photos, tmp_path):
-    assert float(python("examples/dense_prediction.py").stdout.split()[-1]) > 0.6
-    label = python("examples/grad_cam.py", photos / "a.JPG", tmp_path / "heat.png").stdout.strip()
+    assert float(warm.python("examples/dense_prediction.py").stdout.split()[-1]) > 0.6
+    label = warm.python("examples/grad_cam.py", photos / "a.JPG", tmp_path / "heat.png").stdout.strip()
     assert label in timm.get_pretrained_cfg("foldnet2_h64_n16").label_names
     added = np.asarray(Image.open(tmp_path / "heat.png"), int) - np.asarray(Image.open(photos / "a.JPG"))
     assert added[..., 0].max() > 20 and (added[:, :15] == 0).all()

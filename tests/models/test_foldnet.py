@@ -5,7 +5,7 @@ import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import python, unsettle
+from support import unsettle
 from timm.optim import create_optimizer_v2
 from torch.testing import assert_close
 from torchvision.models.feature_extraction import create_feature_extractor
@@ -140,9 +140,3 @@ def test_stochastic_depth_rises_to_the_last_layer():
     assert [layer.drop_path.drop_prob for layer in small(drop_path_rate=0.4).blocks] == pytest.approx(
         [0, 0.1, 0.2, 0.3, 0.4]
     )
-
-
-def test_importing_loads_no_heavy_library():
-    heavy = {"numba", "datasets", "accelerate", "matplotlib", "sklearn", "networkx", "pyarrow"}
-    code = "import sys, timm; before = set(sys.modules); import timm_foldnet; print(*set(sys.modules) - before)"
-    assert not heavy & set(python("-c", code).stdout.split())

@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 import timm
 import torch
+import warm
 from safetensors.torch import save_file
-from support import ROOT, distance, python
+from support import ROOT, distance
 from timm.layers import LayerNorm2d
 from timm.models.convnext import ConvNeXtBlock
 from torch import nn
@@ -244,7 +245,7 @@ def test_a_run_with_a_block_resumes_and_exports(tmp_path):
 
 def test_the_example_learns_and_the_commands_take_its_block(cli, refused, tmp_path):
     assert len(EXAMPLE.read_text().splitlines()) < 30
-    top1 = float(python(EXAMPLE, tmp_path / "run").stdout.splitlines()[-1].split()[1].rstrip("%,"))
+    top1 = float(warm.python(EXAMPLE, tmp_path / "run").stdout.splitlines()[-1].split()[1].rstrip("%,"))
     assert top1 > 85
     evaluate = "eval", "--model", tmp_path / "run", "--data", "digits"
     assert "--import FILE.py" in refused(*evaluate)

@@ -1,6 +1,5 @@
 """Training in real processes that are killed, signalled, short of disk, or one of several."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -11,25 +10,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, TINY, command_process, free_port, metrics, same_weights, two_ranks
+import warm
+from support import ROOT, TINY, free_port, metrics, same_weights
 
 from timm_foldnet.models import storage
 from timm_foldnet.run_folder import folder as run_folder
 from timm_foldnet.run_folder.checkpoint import read_checkpoint
-
-# Forks of a server that has imported everything start in milliseconds.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "timm_foldnet.cli.train",
-        "sklearn.datasets",
-        "hypothesis.strategies",
-        "pytest",
-        "scipy.optimize",
-        "timm_foldnet.training.plots",
-        "torch._dynamo",
-    ]
-)
 
 
 @pytest.fixture
@@ -46,8 +32,7 @@ def wait_for_save(folder, alive):
 
 
 def start(command, folder, wait=True):
-    process = CONTEXT.Process(target=command_process, args=([*command, "--output", folder], dict(os.environ)))
-    process.start()
+    process = warm.start_command(*command, "--output", folder)
     if wait:
         wait_for_save(folder, process.is_alive)
     return process
@@ -129,15 +114,14 @@ def test_two_ranks_have_the_schedule_and_counts_of_one_and_resume_exactly(cli, d
     settings = ["--data", digit_folder, "--epochs", 4, "--batch-size", 8, "--grad-accum-steps", 2, "--drop-path", 0.2]
     settings = [*TINY, *settings, "--grad-checkpointing", "--optimize", "--amp-dtype", "bfloat16"]
     assert cli("train", *settings, "--output", tmp_path / "one")[0] == 0
-    two_ranks("train.py", *settings, "--output", tmp_path / "two")
+    warm.two_ranks("train.py", *settings, "--output", tmp_path / "two")
     one, two = metrics(tmp_path / "one"), metrics(tmp_path / "two")
     assert [row["processes"] for row in one + two] == [1] * 4 + [2] * 4
     for key in ("step", "lr", "train_samples", "eval_samples"):
         assert [row[key] for row in one] == [row[key] for row in two]
     assert two[-1]["eval_samples"] == 21 and two[-1]["train_loss"] < two[0]["train_loss"]
 
-    assert (
-        "Saved at step 3" in two_ranks("train.py", *settings, "--output", tmp_path / "sliced", "--time-limit", 0).stdout
-    )
-    two_ranks("train.py", *settings, "--output", tmp_path / "sliced")
+    stopped = warm.two_ranks("train.py", *settings, "--output", tmp_path / "sliced", "--time-limit", 0)
+    assert "Saved at step 3" in stopped.stdout
+    warm.two_ranks("train.py", *settings, "--output", tmp_path / "sliced")
     assert same_weights(tmp_path / "two", tmp_path / "sliced")
