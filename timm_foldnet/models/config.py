@@ -46,7 +46,7 @@ class CfgWithIncoherence(dict[str, Any]):
         return key == "incoherence" or super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401 (this is get)
+        return self[key] if key in self else default
 
 
 def attach_incoherence(model: Any, example: Any = None) -> Any:
