@@ -114,7 +114,7 @@ def test_two_ranks_have_the_schedule_and_counts_of_one_and_resume_exactly(cli, d
     settings = ["--data", digit_folder, "--epochs", 4, "--batch-size", 8, "--grad-accum-steps", 2, "--drop-path", 0.2]
     settings = [*TINY, *settings, "--grad-checkpointing", "--optimize", "--amp-dtype", "bfloat16"]
     assert cli("train", *settings, "--output", tmp_path / "one")[0] == 0
-    warm.two_ranks("train.py", *settings, "--output", tmp_path / "two")
+    assert "Warning" not in warm.two_ranks("train.py", *settings, "--output", tmp_path / "two").stderr
     one, two = metrics(tmp_path / "one"), metrics(tmp_path / "two")
     assert [row["processes"] for row in one + two] == [1] * 4 + [2] * 4
     for key in ("step", "lr", "train_samples", "eval_samples"):
@@ -125,3 +125,21 @@ def test_two_ranks_have_the_schedule_and_counts_of_one_and_resume_exactly(cli, d
     assert "Saved at step 3" in stopped.stdout
     warm.two_ranks("train.py", *settings, "--output", tmp_path / "sliced")
     assert same_weights(tmp_path / "two", tmp_path / "sliced")
+
+
+def test_a_forward_pass_exchanges_no_statistics_between_ranks():
+    code = """
+import torch
+from timm_foldnet import FoldNet
+from timm_foldnet.runtime.context import open_runtime
+from timm_foldnet.training.learner import Learner
+from timm_foldnet.training.recipes import FAST
+from timm_foldnet.training.task import Classification
+with open_runtime() as runtime:
+    model = FoldNet(2, 8, 2, num_classes=3)
+    learner = Learner(model, Classification([0, 1, 2], 3, FAST, runtime.device), FAST, runtime)
+    mean = model.stem.norm.running_mean.fill_(100 * runtime.accelerator.process_index)
+    learner.wrapped(torch.randn(4, 3, 8, 8))
+    print(*runtime.gather(mean[0].item()).round(decimals=-1).int().abs().tolist())
+"""
+    assert warm.two_ranks("-c", code).stdout == "0 90\n"

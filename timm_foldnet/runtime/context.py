@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs, patch_environment
+from accelerate.utils import patch_environment
 from torch import nn
 
 from timm_foldnet.errors import FoldNetError
@@ -151,8 +151,6 @@ def _accelerator(precision: str, trackers: Sequence[str]) -> Accelerator:
             mixed_precision=_ACCELERATE_NAMES[precision],
             log_with=list(trackers) or None,
             project_dir=".",
-            # Each process keeps its own BatchNorm statistics between evaluations, so that a step has one exchange.
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
         )
     except ValueError as error:
         raise FoldNetError(str(error)) from error

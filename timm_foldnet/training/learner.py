@@ -54,6 +54,9 @@ class Learner:
         optimizer = create_optimizer(model, recipe, runtime.precision == "bfloat16" and has_fast_bf16())
         self.accelerator.gradient_accumulation_steps = recipe.grad_accum_steps
         self.wrapped, self.optimizer = self.accelerator.prepare(model, optimizer)
+        # Each process keeps its own BatchNorm statistics between evaluations, so that a step has one exchange.
+        if runtime.processes > 1:  # Accelerate's option for this passes a keyword that PyTorch has deprecated
+            self.wrapped.broadcast_buffers = False
         # In the other cases the host takes part in a pass, or may.
         alone = runtime.processes == recipe.grad_accum_steps == 1 and not self.accelerator.scaler
         known = isinstance(model, FoldNet) and model.block in BUILT_IN_BLOCKS
