@@ -5,6 +5,9 @@ import pytest
 
 # Tests run side by side, and idle threads that spin would take the cores from each other. Set before torch loads.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+# The tests' Hub is on loopback. A machine's own timeouts are for its network, and a huge one overflows in the client.
+for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+    os.environ.pop(name, None)
 
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, max_examples=25, database=None)
 hypothesis.settings.load_profile("quick")

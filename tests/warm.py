@@ -82,6 +82,6 @@ def python(*arguments, env=None):
 
 def two_ranks(*arguments):
     """Runs a script as both ranks of a group, with the variables that a launcher sets."""
-    group = {"ACCELERATE_USE_CPU": "true", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-    group["MASTER_PORT"] = str(free_port())
+    group = {"ACCELERATE_USE_CPU": "true", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     return _run_together(arguments, [group | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"])
