@@ -99,7 +99,7 @@ QUEUES = {
             "cifar10",
             _AUGMENTED | {"epochs": 70},
             "foldnet2_h64_n48.paper_cifar10",
-            continuing={"muon_lr": 0.015, "lr": 0.005},
+            continuing={"muon_lr": 0.008, "lr": 0.003},
         ),
         Entry("foldnet2_h64_n16.cifar10", "cifar10", _AUGMENTED | {"epochs": 80}),
         _paper_run(3),
