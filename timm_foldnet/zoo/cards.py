@@ -128,9 +128,9 @@ def _license(name: str | None) -> Record:
 _METHOD = (
     "Each figure is from one run's last epoch, measured in float32 with the stored weights. The base recipe was tuned "
     "on images held out from CIFAR-10's training split, and the flags in each command were set without a search. "
-    "Where training has several stages, the score of one was known when the next was planned, and a stage is kept "
-    "only if it scores higher. No ImageNet weights or teacher were used. Training times include waiting for other "
-    "work on the machine."
+    "Where training has several stages, the scores of earlier ones and of unfinished tries were known when the next "
+    "was planned, and a stage is kept only if it scores higher. No ImageNet weights or teacher were used. Training "
+    "times include waiting for other work on the machine."
 )
 _LIMITS = (
     "A classifier gives every image one of its own classes, also an image that shows none of them. Small training "
